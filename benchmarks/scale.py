@@ -24,6 +24,7 @@ import yaml
 
 from benchmarks.measure import print_table
 from benchmarks.synthetic import realistic_inputs, realistic_transcripts
+from speechmill.base.files import read_json, write_json
 from speechmill.project.init import create_project
 
 RATE, RECORDINGS, RECORDING_S = 8000, 4, 3600
@@ -105,18 +106,24 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=75_000_000)
     parser.add_argument("--sentences", type=int, help="tokenizer.max_sentences.")
     parser.add_argument("--until", choices=(*STAGES, *MODEL_STAGES), default="evaluate")
-    parser.add_argument("--scratch", type=Path, help="A folder with room for the project.")
+    parser.add_argument("--keep", type=Path, help="A folder for the project, to go on in later.")
     options = parser.parse_args()
-    table = []
-    with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-        create(root := Path(scratch, "project"), options.rows, options.sentences)
+    with tempfile.TemporaryDirectory() as scratch:
+        root = (options.keep or Path(scratch, "project")).resolve()
+        if not (done := root / "benchmark.json").exists():
+            create(root, options.rows, options.sentences)
+            write_json(done, {})
+        table = read_json(done)
         for stage in (*STAGES, *MODEL_STAGES):
-            seconds, private, resident = run(root, stage)
-            table.append([stage, f"{seconds:,.0f}", f"{private:.2f}", f"{resident:.2f}"])
-            print(*table[-1], file=sys.stderr)
+            if stage not in table:
+                seconds, private, resident = run(root, stage)
+                table[stage] = [stage, f"{seconds:,.0f}", f"{private:.2f}", f"{resident:.2f}"]
+                write_json(done, table)
+            print(*table[stage], file=sys.stderr)
             if stage == options.until:
                 break
-    print_table(["Stage", "CPU s", "Peak GB of one process", "With the files that it maps"], table)
+    header = ["Stage", "CPU s", "Peak GB of one process", "With the files that it maps"]
+    print_table(header, [*table.values()])
 
 
 if __name__ == "__main__":
