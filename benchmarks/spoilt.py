@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 import yaml
 
-from benchmarks.real_speech import NAME, cpu_minutes, write_project
+from benchmarks.real_speech import NAME, cpu_minutes, open_corpus, score_export, write_project
 from speechmill.base.files import read_json, write_json
 
 FAULTS = ("other_text", "words_missing", "words_added")
@@ -60,15 +60,17 @@ def train(
 ) -> dict[str, Any]:
     """The test scores, and each stage's CPU minutes. It goes on from where a kill left it."""
     entry = {"recipe": recipe, "train": {"epochs": epochs} if epochs else {}}
-    corpus = {"sources": [{"path": "manifest.parquet", "audio_root": str(audio_root.resolve())}]}
-    write_project(root, corpus, entry)
+    source = {"path": "manifest.parquet", "audio_root": str(audio_root.resolve())}
+    write_project(root, {"sources": [source]}, entry)
     if audit is not None:
         with (root / "params.yaml").open("a") as params:
             yaml.safe_dump({"audit": {NAME: audit}}, params)
     rows.write_parquet(root / "manifest.parquet")
     file = root / "cpu_minutes.json"
     minutes = read_json(file) if file.exists() else {}
-    for stage in ("lengths", *["audit"] * (audit is not None), "train", "evaluate"):
+    for stage in ("lengths", *["audit"] * (audit is not None), "train"):
         minutes[stage] = max(minutes.get(stage, 0), cpu_minutes(root, stage))
         write_json(file, minutes)
-    return {**read_json(root / f"metrics/{NAME}.json"), "cpu_minutes": minutes}
+    corpus = open_corpus(root)  # The `evaluate` stage would score the base model too.
+    test = corpus.utterances(corpus.rows("test"))
+    return {**score_export(root / "data/models" / NAME, recipe, test), "cpu_minutes": minutes}

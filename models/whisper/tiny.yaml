@@ -2,6 +2,7 @@
 pretrained: openai/whisper-tiny
 model:
   window: batch
+  full_window_share: 0.02
 batch:
   max_utterances: 4
   looseness: 0.2
@@ -16,6 +17,7 @@ train:
   groups:
     front_end: {frozen: true}
   precision: auto
+  attention: eager     # At short windows in bf16, a step is faster than with sdpa.
   export: best
   evaluate_every: 25%
   checkpoint_every: 25%
