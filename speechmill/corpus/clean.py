@@ -1,6 +1,7 @@
 """Any manifests to one schema: text, language, ids, duplicates and splits. Reads no audio."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -93,13 +94,22 @@ def clean(
         parts.append(part := _Part(out / "rows" / name, survey.rule(), declared))
         _write(rows.with_columns(part.rule.apply(rows)) if is_hashed else rows, columns, part.path)
     if not parts:
-        paths = ", ".join(source.path for source in settings.sources)
-        raise UserError(f"The corpus is empty: there are no rows in {paths}.")
+        named = ", ".join(source.path for source in settings.sources)
+        raise UserError(f"The corpus is empty: there are no rows in {named}.")
     for part in parts:
         if part.rule != parts[-1].rule:
             _split_again(part, parts[-1].rule, columns)
-    if undeclared and not is_hashed:
-        _split_once([part.path for part in parts], settings, root if store_splits else None, tally)
+    paths, starts = [part.path for part in parts], part_starts(tally.rows_in)
+    kept: Iterator[pl.DataFrame] = map(_read, paths)
+    if is_drawn := undeclared and not is_hashed:
+        kept = _split_once(paths, settings, root if store_splits else None, tally)
+    if starts:
+        sizes = _cut_again(out / "rows", kept, columns, starts)
+        rejects = map(_read, sorted((out / "rejected").iterdir()))
+        _cut_again(out / "rejected", rejects, REJECTED, starts)
+    elif is_drawn:
+        for path, rows in zip(paths, kept, strict=True):
+            _write(rows, columns, path)
 
     rows_in, rejected = tally.rows_in.total(), tally.reasons.total()
     report = {
@@ -116,10 +126,8 @@ def clean(
         "split_by_id": sorted(parts[-1].rule.few_speakers),
         "undeclared": undeclared,
     }
-    if starts := part_starts(tally.rows_in):
-        report["blocks"] = [pq.read_metadata(part.path).num_rows for part in parts]
-        _cut_again(out / "rows", columns, starts)
-        _cut_again(out / "rejected", REJECTED, starts)
+    if starts:
+        report["blocks"] = sizes
     if settings.decisions:
         report["decisions"] = decisions.report()
         decisions.save(out / "decisions.jsonl")
@@ -209,7 +217,8 @@ def _split_again(part: _Part, rule: SplitRule, columns: pa.Schema) -> None:
 
 def _split_once(
     parts: list[Path], settings: CorpusSettings, project: Path | None, tally: _Tally
-) -> None:
+) -> Iterator[pl.DataFrame]:
+    """Each part's rows, with their splits. Those that no split has room for are rejected."""
     chooser = SplitChooser(settings, earlier_decisions(project))
     for part in parts:
         chooser.add(pl.read_parquet(part, columns=stored_splits.COLUMNS, glob=False))
@@ -217,25 +226,34 @@ def _split_once(
     if project:
         decisions.save(project / stored_splits.FILE)
     for part in parts:
-        rows = pl.read_parquet(part, glob=False)
+        rows = _read(part)
         rows = rows.with_columns(chooser.apply(rows))
-        _write(rows.drop_nulls("split"), _columns(settings), part)
         if len(surplus := rows.filter(pl.col("split").is_null())):
             tally.reasons["held_out_speaker"] += len(surplus)
             detail = "its speaker is in dev or test, which has max_held_out rows"
             surplus = surplus.with_columns(reason=pl.lit("held_out_speaker"), detail=pl.lit(detail))
             _write(surplus, REJECTED, part.parents[1] / "rejected" / f"surplus-{part.name}")
+        yield rows.drop_nulls("split")
 
 
-def _cut_again(folder: Path, columns: pa.Schema, starts: frozenset[str]) -> None:
-    blocks, paths = sorted(folder.iterdir()), (folder / f"part-{n:07}.parquet" for n in count())
-    cutter = Cutter(starts, lambda rows: _write(rows, columns, next(paths)))
-    for block in blocks:
-        cutter.add(rows := pl.read_parquet(block, glob=False, hive_partitioning=False))
-        block.unlink()
+def _cut_again(
+    folder: Path, blocks: Iterator[pl.DataFrame], columns: pa.Schema, starts: frozenset[str]
+) -> list[int]:
+    """Puts parts in place of the folder's files, whose rows `blocks` are. Gives their sizes."""
+    files, paths = sorted(folder.iterdir()), (folder / f"part-{n:07}.parquet" for n in count())
+    cutter, sizes = Cutter(starts, lambda rows: _write(rows, columns, next(paths))), []
+    for file, rows in zip(files, blocks, strict=True):
+        cutter.add(rows)
+        sizes.append(len(rows))
+        file.unlink()
     cutter.finish()
     if not any(folder.iterdir()):  # An empty part lets any reader open the folder.
         _write(rows, columns, next(paths))
+    return sizes
+
+
+def _read(part: Path) -> pl.DataFrame:
+    return pl.read_parquet(part, glob=False, hive_partitioning=False)
 
 
 def _write(rows: pl.DataFrame, schema: pa.Schema, path: Path) -> None:

@@ -57,9 +57,14 @@ def hold_out(
 def _fill(
     rows: Rows, split: int, target: int, limit: int, speakers: dict[int, int], trained: np.ndarray
 ) -> None:
+    if not (rows.split == UNDECIDED).any():
+        return
     had_own_speakers = rows.of_speakers(speakers)[rows.split == split].any()
     can_leave = (rows.speaker != 0) & ~np.isin(rows.speaker, trained)
-    for groups in _speaker_groups(rows) if (can_leave & (rows.split == UNDECIDED)).any() else ():
+    can_draw = (can_leave & (rows.split == UNDECIDED)).any()
+    if can_draw and _count(rows, split) >= _NEAR * target:
+        return  # Before the groups, which are slow to find.
+    for groups in _speaker_groups(rows) if can_draw else ():
         if _count(rows, split) >= _NEAR * target:
             return
         allowed = can_leave & ~rows.of_speakers(speakers)

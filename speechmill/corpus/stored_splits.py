@@ -69,6 +69,8 @@ class SplitChooser:
         self._held_out = earlier.rows.filter(pl.col("split") != TRAIN)
         self._speakers: dict[int, int] = {}  # The split of each speaker who is held out.
         self._surplus = np.empty(0, np.int64)
+        self._known = earlier.rows.sort("id").unique("id", maintain_order=True)
+        self._is_present = np.zeros(len(self._known), bool)
 
     def add(self, rows: pl.DataFrame) -> None:
         for (code,), keys in _keys(rows).partition_by("language", as_dict=True).items():
@@ -98,9 +100,7 @@ class SplitChooser:
         self._surplus.sort()
         self._held_out = ours.filter(pl.col("split") != TRAIN)
         # A row that has left the corpus keeps its split, should it return.
-        absent = self._earlier.rows
-        for rows in languages.values():
-            absent = absent.join(pl.DataFrame({"id": rows.id}), "id", "anti")
+        absent = self._known.filter(~self._is_present)
         return Decisions(pl.concat([ours, absent]).sort("id"), frozenset(closed))
 
     def apply(self, rows: pl.DataFrame) -> pl.Series:
@@ -116,11 +116,20 @@ class SplitChooser:
     def _recall(self, code: str) -> Rows:
         keys = pl.concat(self._languages.pop(code))
         declared = {*keys["split"].drop_nulls().unique()}
-        known = keys.join(self._earlier.rows.unique("id"), "id", "left", maintain_order="left")
+        ids, stored = keys["id"].to_numpy(), self._known["id"].to_numpy()
+        at = stored.searchsorted(ids)
+        is_known = at < len(stored)
+        is_known[is_known] = stored[at[is_known]] == ids[is_known]
+        self._is_present[at[is_known]] = True
+        places = pl.Series(at).set(pl.Series(~is_known), None)
+        known = keys.with_columns(
+            split_right=self._known["split"].gather(places),
+            speaker_held_out=self._known["speaker_held_out"].gather(places),
+        )
         held = known.filter("speaker_held_out", pl.col("speaker") != 0, pl.col("split").is_null())
         self._speakers |= dict(held.select("speaker", "split_right").unique().rows())
         split = known.select(pl.coalesce("split", "split_right", UNDECIDED)).to_series()
-        ids, speakers, sentences = (known[key].to_numpy() for key in ("id", "speaker", "sentence"))
+        speakers, sentences = (known[key].to_numpy() for key in ("speaker", "sentence"))
         return Rows(ids, speakers, sentences, split.cast(pl.Int8).to_numpy(writable=True), declared)
 
 
