@@ -45,6 +45,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        store = getattr(item, "callspec", None) and item.callspec.params.get("store")
+        if "s3" in item.fixturenames or store == "r2":
+            item.add_marker(pytest.mark.s3)
     if not config.getoption("accuracy"):
         for item in (item for item in items if item.get_closest_marker("accuracy")):
             item.add_marker(pytest.mark.skip(reason="trains for minutes; needs --accuracy"))

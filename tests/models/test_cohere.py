@@ -204,7 +204,7 @@ def test_the_full_preset_is_the_released_shape_with_its_recipes_settings(prepare
         assert sum(p.numel() for p in recipe.build().parameters()) == pytest.approx(2e9, rel=0.05)
 
 
-@pytest.mark.cluster
+@pytest.mark.accuracy
 def test_the_tiny_preset_learns_real_speech(new_project, real_data):
     new_project.set("corpus.sources", [{"path": str(real_data / "digits/manifest.parquet")}])
     new_project.set("models.cohere", {"recipe": "cohere", "train": {"steps": 600}})
