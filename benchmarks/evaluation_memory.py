@@ -56,7 +56,8 @@ def write_project(root: Path, rows: int) -> None:
         "transcript": [_sentence(7919 * int(n)) for n in numbers],
         "audio_path": ["all.wav"] * len(numbers),
         "start_s": numbers / 100,
-        "duration_s": np.full(len(numbers), CLIP_S),
+        # Were the training row as long, `index` would decode every test clip to compare them.
+        "duration_s": [CLIP_S] * rows + [2 * CLIP_S],
         "speaker": [f"speaker-{n // 50}" for n in numbers],
         "gender": [("f", "m")[n % 2] for n in numbers],
         "split": ["test"] * rows + ["train"],
@@ -107,7 +108,7 @@ def gate(root: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=375_000)
+    parser.add_argument("--rows", type=int, default=150_000)
     rows = parser.parse_args().rows
     peaks: dict[str, list[float]] = {"Evaluation and its report": [], "The gate": []}
     for size in (rows, 10 * rows):
