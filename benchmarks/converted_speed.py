@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="the rows that have this in their name")
     args = parser.parse_args()
     model, language = fetch_pretrained(args.model), args.language
-    settings = corpus_settings(args.source, language)
+    settings = corpus_settings(args.source, language, setting=["dev_share=0", "test_share=0"])
     with (
         tempfile.TemporaryDirectory() as scratch,
         open_test_rows(settings, "source", Path(), Path(scratch), args.max_samples) as rows,
