@@ -2,12 +2,13 @@
 
 `python -m benchmarks.align $SPEECHMILL_TEST_DATA/speechocean/manifest.parquet`. A segment is right
 if it has its line's text, covers that clip's speech as Silero VAD finds it, and reaches at most
-0.4 s outside the clip. `--minutes 120` shows the memory. The defaults were chosen on `--split dev`
-and `train`.
+0.4 s outside the clip. `--minutes 120` shows the memory, and a split that is too short is repeated.
+The defaults were chosen on `--split dev` and `train`.
 """
 
 import argparse
 import tempfile
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,7 +49,8 @@ def join_clips(
         soundfile.SoundFile(audio, "w", RATE, 1) as file,
     ):
         corpus = opened.corpus
-        for row in Rows(corpus, np.random.default_rng(seed).permutation(corpus.rows(split))):
+        order = np.random.default_rng(seed).permutation(corpus.rows(split))
+        for row in cycle(Rows(corpus, order)):
             if start_s >= 60 * minutes:
                 break
             file.write(samples := reader.read(*row.clip))
@@ -70,7 +72,7 @@ def spoil(clips: list[Clip], others: list[str], seed: int) -> list[tuple[str, Cl
     lines: list[tuple[str, Clip | None]] = [
         (clip.text, clip) for at, clip in enumerate(clips) if at not in missing
     ]
-    for at in random.choice(len(others), count, replace=False):
+    for at in random.choice(len(others), count, replace=count > len(others)):
         lines.insert(random.integers(len(lines) + 1), (others[at], None))
     return lines
 
@@ -91,11 +93,11 @@ def _align(*words: object) -> None:
     app(["align", *map(str, words)], standalone_mode=False)
 
 
-def _load_and_run(model: str) -> None:
+def _load_and_run(model: str, language: str) -> None:
     """The model alone, on one clip of a second."""
     import speechmill
 
-    speechmill.load(model).transcribe(np.random.default_rng(0).normal(0, 0.1, RATE), "en")
+    speechmill.load(model).transcribe(np.random.default_rng(0).normal(0, 0.1, RATE), language)
 
 
 def main() -> None:
@@ -132,7 +134,8 @@ def main() -> None:
         )
         figures["Right, of those accepted"] = f"{right / len(rows):.1%}"
     figures["CPU seconds"], figures["Peak memory, GB"] = f"{seconds:.0f}", f"{peak_gb:.2f}"
-    figures["The model alone, GB"] = f"{in_new_process(_load_and_run, args.model)[1]:.2f}"
+    _, alone_gb = in_new_process(_load_and_run, args.model, args.language)
+    figures["The model alone, GB"] = f"{alone_gb:.2f}"
     print_table(["Figure", args.model], [*figures.items()])
 
 
