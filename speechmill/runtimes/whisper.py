@@ -47,9 +47,16 @@ class CT2Whisper:
         for part in _parts(len(mels)):
             window = self._extractor.nb_max_frames
             rows = [np.pad(mel, ((0, 0), (0, window - mel.shape[1])), "edge") for mel in mels[part]]
-            features = ctranslate2.StorageView.from_array(np.stack(rows, dtype=np.float32))
-            encoded.append(self._model.encode(features))
+            encoded.append(self._encode(np.stack(rows, dtype=np.float32)))
         return _Clips(self, encoded, [mel.shape[1] for mel in mels])
+
+    def _encode(self, features: np.ndarray) -> Any:
+        view = ctranslate2.StorageView.from_array
+        if self._model.device != "cpu":
+            return self._model.encode(view(features))
+        # On a CPU a batch gains nothing here, and its attention scores are slow to allocate.
+        states = [self._model.encode(view(clip[None])) for clip in features]
+        return view(np.concatenate([*map(np.asarray, states)]))
 
     def _log_mel(self, waveform: np.ndarray) -> np.ndarray:
         """[mels, frames], as far as the first frame of pure silence. All later ones equal it."""
