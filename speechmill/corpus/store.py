@@ -24,7 +24,7 @@ from speechmill.corpus.weights import read_weights
 
 _FORMAT_VERSION = 2
 _BLOCK_ROWS = 65_536
-_RESIDENT_BLOCKS = 64  # About 1 GB. A process that reads on past these gives their pages back.
+_RESIDENT_BYTES = 128 << 20  # A process that reads on past these gives their pages back.
 _IN_CORPUS = "corpus:"
 _LARGE = dict.fromkeys(("sample_id", "transcript"), pa.large_string())
 _SCHEMA = pa.schema({column.name: column.type for column in KEPT_WITH_CHANNEL} | _LARGE)
@@ -77,7 +77,7 @@ class Corpus:
         file = pa.ipc.open_file(pa.py_buffer(self._map))
         self._blocks = [file.get_batch(index) for index in range(file.num_record_batches)]
         self._starts = np.cumsum([0, *map(len, self._blocks)])
-        self._touched: set[int] = set()
+        self._touched: dict[int, int] = {}  # The bytes of each block that may be resident.
 
     @classmethod
     def open(cls, folder: Path, *, root: Path, cache: Path) -> Self:
@@ -150,10 +150,11 @@ class Corpus:
             yield self._block(index).select(list(columns))
 
     def _block(self, index: int) -> pa.RecordBatch:
-        self._touched.add(index)
-        if len(self._touched) > _RESIDENT_BLOCKS:
-            self._map.madvise(mmap.MADV_DONTNEED)  # They stay in the system's page cache.
-            self._touched = {index}
+        if index not in self._touched:
+            if sum(self._touched.values()) > _RESIDENT_BYTES:
+                self._map.madvise(mmap.MADV_DONTNEED)  # They stay in the system's page cache.
+                self._touched.clear()
+            self._touched[index] = self._blocks[index].nbytes
         return self._blocks[index]
 
     def _utterance(self, row: int, record: dict[str, Any]) -> Utterance:

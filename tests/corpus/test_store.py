@@ -91,7 +91,7 @@ def test_rows_are_mapped_and_neither_loaded_nor_pickled(write_corpus, tmp_path):
 
 
 def test_reading_every_row_leaves_few_pages_mapped(write_corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("speechmill.corpus.store._RESIDENT_BLOCKS", 1)
+    monkeypatch.setattr("speechmill.corpus.store._RESIDENT_BYTES", 1)
     texts = [f"{number} {'a' * 100_000}" for number in range(400)]
     rows = [kept_row(number, transcript=text) for number, text in enumerate(texts)]
     write_corpus(*(rows[first : first + 20] for first in range(0, 400, 20)))
