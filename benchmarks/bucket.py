@@ -127,6 +127,7 @@ def main() -> None:
             dollars = requests / 1e6 * DOLLARS_PER_MILLION_READS
             figures = (f"{x:,.0f}" for x in (seconds / wall_s, seconds / cpu_s, requests))
             rows.append([name, *figures, f"${dollars:.2f}"])
+            print(*rows[-1], sep="  ", flush=True)
     header = ["Loader", "Audio s per s", "Audio s per CPU s", "Requests for 75 million", "On R2"]
     print_table(header, rows)
     print(f"\nLoad average: {os.getloadavg()[0]:.1f}")

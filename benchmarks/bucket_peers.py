@@ -52,7 +52,9 @@ def convert_for_litdata(clips: Path, count: str, out: str) -> None:
 
 def time_litdata(url: str, cache: str, workers: str) -> None:
     from litdata import StreamingDataLoader, StreamingDataset
+    from litdata.streaming import downloader
 
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # It has no setting for plain HTTP.
     options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
     options |= {n: os.environ[n.upper()] for n in ("aws_access_key_id", "aws_secret_access_key")}
 
