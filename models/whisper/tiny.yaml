@@ -2,7 +2,6 @@
 pretrained: openai/whisper-tiny
 model:
   window: batch
-  full_window_share: 0.02
 batch:
   max_utterances: 4
   looseness: 0.2
@@ -17,7 +16,6 @@ train:
   groups:
     front_end: {frozen: true}
   precision: auto
-  attention: eager     # At short windows in bf16, a step is faster than with sdpa.
   export: best
   evaluate_every: 25%
   checkpoint_every: 25%
