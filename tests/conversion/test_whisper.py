@@ -62,13 +62,15 @@ def teach(model, tensors):
     is_small = asr.config.d_model == 32
     weights = [*decoder.parameters()] if is_small else [decoder.embed_tokens.weight]
     optimizer = torch.optim.Adam([w.requires_grad_() for w in weights], 0.02, fused=True)
-    for _ in range(300):
+    for _ in range(1000):
         hidden = decoder(tensors["inputs"], encoder_hidden_states=heard, use_cache=False)[0]
         logits = asr.proj_out(hidden.flatten(0, 1)[tensors["positions"]])
         loss = torch.nn.functional.cross_entropy(logits, tensors["labels"], reduction="sum")
         if loss < 0.3:
             return asr
         loss.backward()
+        if is_small:  # Or rounding decides whether it stalls, which differs between CPUs.
+            torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
     raise AssertionError(f"The loss stays at {loss}.")
