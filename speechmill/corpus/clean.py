@@ -20,7 +20,7 @@ from speechmill.corpus.decisions import Decisions, read_decisions
 from speechmill.corpus.duplicates import Duplicates
 from speechmill.corpus.fields import reject
 from speechmill.corpus.gathering import gathered, standard_rows
-from speechmill.corpus.parts import Cutter, part_starts
+from speechmill.corpus.parts import Cutter, part_starts, read_part
 from speechmill.corpus.schema import CLEANED, CLEANED_WITH_WEIGHT, FORMAT_VERSION, REJECTED
 from speechmill.corpus.settings import CorpusSettings
 from speechmill.corpus.splits import SplitRule, SplitSurvey
@@ -100,12 +100,12 @@ def clean(
         if part.rule != parts[-1].rule:
             _split_again(part, parts[-1].rule, columns)
     paths, starts = [part.path for part in parts], part_starts(tally.rows_in)
-    kept: Iterator[pl.DataFrame] = map(_read, paths)
+    kept: Iterator[pl.DataFrame] = map(read_part, paths)
     if is_drawn := undeclared and not is_hashed:
         kept = _split_once(paths, settings, root if store_splits else None, tally)
     if starts:
         sizes = _cut_again(out / "rows", kept, columns, starts)
-        rejects = map(_read, sorted((out / "rejected").iterdir()))
+        rejects = map(read_part, sorted((out / "rejected").iterdir()))
         _cut_again(out / "rejected", rejects, REJECTED, starts)
     elif is_drawn:
         for path, rows in zip(paths, kept, strict=True):
@@ -226,7 +226,7 @@ def _split_once(
     if project:
         decisions.save(project / stored_splits.FILE)
     for part in parts:
-        rows = _read(part)
+        rows = read_part(part)
         rows = rows.with_columns(chooser.apply(rows))
         if len(surplus := rows.filter(pl.col("split").is_null())):
             tally.reasons["held_out_speaker"] += len(surplus)
@@ -250,10 +250,6 @@ def _cut_again(
     if not any(folder.iterdir()):  # An empty part lets any reader open the folder.
         _write(rows, columns, next(paths))
     return sizes
-
-
-def _read(part: Path) -> pl.DataFrame:
-    return pl.read_parquet(part, glob=False, hive_partitioning=False)
 
 
 def _write(rows: pl.DataFrame, schema: pa.Schema, path: Path) -> None:

@@ -17,6 +17,7 @@ from speechmill.base.s3.paths import in_bucket
 from speechmill.base.s3.threads import begun
 from speechmill.corpus.clean import EXAMPLE_CHARS, EXAMPLES
 from speechmill.corpus.indexing.checks import read_checksums
+from speechmill.corpus.parts import read_part
 from speechmill.corpus.store import locate_audio
 
 _MOST_COMPARED = 20_000  # Training clips that are read, of each of the two kinds.
@@ -29,7 +30,7 @@ def shared_values(parts: list[list[Path]], column: str) -> dict[str, Any]:
     """How many of test's distinct values train has too. Holds only the hashes of test's."""
 
     def values(part: list[Path], split: str) -> pl.Series:
-        rows = pl.read_parquet(part, columns=[column, "split"], glob=False, hive_partitioning=False)
+        rows = read_part(part, [column, "split"])
         return rows.filter(split=split)[column].drop_nulls()
 
     hashes = [values(part, "test").hash().unique().to_numpy() for part in parts]
@@ -90,7 +91,7 @@ def _clips(parts: list[list[Path]], corpus: Path, split: str) -> Iterator[pl.Dat
     """With `size` and `text`: hashes of the duration, together with the size or the transcript."""
     checksums, length = read_checksums(corpus), pl.col("duration_s").round(4)
     for part in parts:
-        rows = pl.read_parquet(part, glob=False, hive_partitioning=False)
+        rows = read_part(part)
         ours, checksums = checksums[: len(rows)], checksums[len(rows) :]
         yield (
             rows.with_columns(checksum=pl.Series(ours))

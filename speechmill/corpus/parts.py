@@ -74,6 +74,11 @@ class Cutter:
         self._rows += len(rows)
 
 
+def read_part(part: Path | list[Path], columns: list[str] | None = None) -> pl.DataFrame:
+    """One, or a group of `read_together`. A path's characters mean nothing special."""
+    return pl.read_parquet(part, columns=columns, glob=False, hive_partitioning=False)
+
+
 def read_blocks(
     parts: Iterable[Path], sizes: Iterable[int], columns: list[str]
 ) -> Iterator[pa.Table]:

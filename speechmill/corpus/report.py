@@ -15,7 +15,7 @@ from speechmill.corpus import decisions, filtering
 from speechmill.corpus.clean import EXAMPLE_CHARS, EXAMPLES
 from speechmill.corpus.html import write_html
 from speechmill.corpus.overlap import shared_audio, shared_values
-from speechmill.corpus.parts import read_together
+from speechmill.corpus.parts import read_part, read_together
 from speechmill.corpus.schema import FORMAT_VERSION, SPLITS
 from speechmill.corpus.settings import CorpusSettings
 
@@ -115,15 +115,11 @@ def _largest_first(counts: Counter[str]) -> dict[str, int]:
     return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
 
 
-def _read(part: list[Path], columns: list[str] | None = None) -> pl.DataFrame:
-    return pl.read_parquet(part, columns=columns, glob=False, hive_partitioning=False)
-
-
 def _rejects(parts: list[list[Path]]) -> tuple[Counter[str], dict[str, list[dict[str, Any]]]]:
     reasons: Counter[str] = Counter()
     examples: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for part in parts:
-        rows = _read(part)
+        rows = read_part(part)
         reasons.update(dict(rows["reason"].value_counts().rows()))
         few = rows.group_by("reason").head(EXAMPLES)
         for row in few.with_columns(pl.col(pl.String).str.head(EXAMPLE_CHARS)).to_dicts():
@@ -138,7 +134,7 @@ def _totals(parts: list[list[Path]]) -> dict[str, Any]:
     tenths: Counter[int] = Counter()
     duration = pl.col("duration_s")
     for part in parts:
-        kept = _read(part, ["language", "split", "duration_s"])
+        kept = read_part(part, ["language", "split", "duration_s"])
         sums = kept.group_by("language", "split").agg(
             pl.len(), (duration * 1e6).cast(pl.Int64).sum()
         )
