@@ -108,7 +108,7 @@ def gate(root: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=150_000)
+    parser.add_argument("--rows", type=int, default=375_000)
     rows = parser.parse_args().rows
     peaks: dict[str, list[float]] = {"Evaluation and its report": [], "The gate": []}
     for size in (rows, 10 * rows):

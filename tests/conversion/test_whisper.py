@@ -62,7 +62,7 @@ def teach(model, tensors):
     is_small = asr.config.d_model == 32
     weights = [*decoder.parameters()] if is_small else [decoder.embed_tokens.weight]
     optimizer = torch.optim.Adam([w.requires_grad_() for w in weights], 0.02, fused=True)
-    for _ in range(1000):
+    for _ in range(300):
         hidden = decoder(tensors["inputs"], encoder_hidden_states=heard, use_cache=False)[0]
         logits = asr.proj_out(hidden.flatten(0, 1)[tensors["positions"]])
         loss = torch.nn.functional.cross_entropy(logits, tensors["labels"], reduction="sum")
