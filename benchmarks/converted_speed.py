@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("source", help="in one language")
     parser.add_argument("--language", default="en")
     parser.add_argument("--max-samples", type=int)
+    parser.add_argument("--short-window", action="store_true", help="adds rows with it")
     parser.add_argument("--keep", type=Path, help="a folder for the converted models")
     parser.add_argument("--only", default="", help="the rows that have this in their name")
     args = parser.parse_args()
@@ -84,6 +85,10 @@ def main() -> None:
             sides[f"faster-whisper, {form}"] = ["-c", FASTER_WHISPER, folder, language, *files]
             ours = ["-m", "speechmill", "transcribe", folder, clips, "--language", language]
             sides[f"speechmill, {form}"] = ours
+            if args.short_window:
+                if not (short := folder.with_name(f"{form}-short")).exists():
+                    convert_model(model, "whisper", form, short, rows[:1], 1, short_window=True)
+                sides[f"speechmill, {form}, short window"] = [*ours[:3], short, *ours[4:]]
         found = {name: run(command, files) for name, command in sides.items() if args.only in name}
     table, (first_s, first) = [], next(iter(found.values()))
     for name, (seconds, texts) in found.items():

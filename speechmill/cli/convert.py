@@ -21,6 +21,10 @@ def convert(
     ],
     out: Annotated[Path, typer.Option(help="A new folder.")],
     int8: Annotated[bool, typer.Option("--int8", help="Smaller and faster than float.")] = False,
+    short_window: Annotated[
+        bool,
+        typer.Option("--short-window", help="Speechmill will not pad Whisper's clips to 30 s."),
+    ] = False,
     check: Annotated[
         str | None,
         typer.Option(metavar="SOURCE", help="Speech to check on; by default, the demo's."),
@@ -38,6 +42,7 @@ def convert(
     recipe: Annotated[str | None, typer.Option(help="Needed only if MODEL does not say.")] = None,
 ) -> None:
     """Convert a model for faster-whisper, sherpa-onnx or ONNX Runtime, and check it there."""
+    from speechmill.base.errors import UserError
     from speechmill.base.paths import nearest_root
     from speechmill.conversion.convert import convert_model, describe, require_new_folder
     from speechmill.conversion.forms import require_convertible
@@ -46,6 +51,13 @@ def convert(
     from speechmill.modeling.pretrained import fetch_pretrained
 
     form = f"{to.removesuffix('-int8')}-int8" if int8 else to
+    if short_window and not form.startswith("ct2"):
+        raise UserError("--short-window is for Whisper, with --to ct2. ONNX models pad no clip.")
+    if short_window and check is None:
+        raise UserError(
+            "--short-window needs --check SOURCE, since what it costs shows only on speech like "
+            "yours."
+        )
     require_new_folder(out)
     folder = fetch_pretrained(model)
     recipe = recipe or recipe_of(folder, nearest_root())
@@ -60,5 +72,5 @@ def convert(
             scratch = Path(opened.enter_context(TemporaryDirectory(prefix="speechmill-")))
             rows = open_test_rows(named.for_test_set("check"), check, Path(), scratch, max_samples)
             clips = opened.enter_context(rows)
-        about = convert_model(folder, recipe, form, out, clips, limit)
+        about = convert_model(folder, recipe, form, out, clips, limit, short_window=short_window)
     print(*describe(about), "", f"Wrote {out}. Its README.md shows the stock call.", sep="\n")

@@ -23,8 +23,9 @@ from speechmill.evaluation.scoring import Counts, count_errors
 from speechmill.evaluation.transcriber import Transcriber
 from speechmill.text.normalize import normalize
 
+SHORT_WINDOW = "short_window"  # Judged as a form of its own.
 _DEMO_CLIPS, _AT_ONCE, _SHORTEST_S = 24, 8, 0.5
-_MOST_INT8_CHANGE = 0.5  # Past this it is another model, though both may be as wrong.
+_MOST_INEXACT_CHANGE = 0.5  # Past this it is another model, though both may be as wrong.
 _OWN = "Check it on more speech of your own before you rely on it."
 
 
@@ -125,8 +126,8 @@ def decode_clips(model: Any, clips: Clips, label: str) -> Decoded:
 def compare_decodings(clips: Clips, before: Decoded, after: Decoded, form: str) -> dict[str, Any]:
     """Each pair is the export's figure and the converted model's."""
     old, new = _errors(clips, before), _errors(clips, after)
-    # One rounding can turn the whole of the long clip, so int8 need only run on that.
-    compared = slice(len(clips.references) if is_int8(form) else None)
+    # One rounding can turn the whole of the long clip, so the others need only run on that.
+    compared = slice(None if _is_exact(form) else len(clips.references))
     changed = count_errors(before.texts[compared], after.texts[compared]).summary()["cer"]
     return {
         "clips": len(clips.references),
@@ -138,6 +139,10 @@ def compare_decodings(clips: Clips, before: Decoded, after: Decoded, form: str) 
     }
 
 
+def _is_exact(form: str) -> bool:
+    return not is_int8(form) and form != SHORT_WINDOW
+
+
 def _errors(clips: Clips, decoded: Decoded) -> Counts:
     references = [*map(normalize, clips.references, clips.languages)]
     hypotheses = [*map(normalize, decoded.texts, clips.languages)]
@@ -145,12 +150,12 @@ def _errors(clips: Clips, decoded: Decoded) -> Counts:
 
 
 def failure(check: dict[str, Any], form: str, limit: float) -> str | None:
-    """Float must write the same. int8 may write otherwise, but not worse beyond chance."""
-    most = max(limit, _MOST_INT8_CHANGE) if is_int8(form) else limit
+    """Float must write the same. int8 and a short window may differ, if they are no worse."""
+    most = limit if _is_exact(form) else max(limit, _MOST_INEXACT_CHANGE)
     if check["changed"] > most:
         return f"{check['changed']:.1%} of the characters changed, and the limit is {most:.1%}"
     old, new = check["cer"]
-    if is_int8(form) and new - old > limit and check["cer_change_interval"][0] > 0:
+    if not _is_exact(form) and new - old > limit and check["cer_change_interval"][0] > 0:
         return f"the CER rose from {old:.1%} to {new:.1%}, and it may rise by {limit:.1%}"
     return None
 
@@ -174,10 +179,17 @@ def describe_check(check: dict[str, Any], form: str, runtime: str) -> list[str]:
     if not check["characters"]:
         lines += ["", f"The export wrote nothing for these clips, so this proves little. {_OWN}"]
     elif is_int8(form) and check["cer_change_interval"][1] > check["limit"]:
-        low, high = (100 * edge for edge in check["cer_change_interval"])
+        lines += ["", f"With so few clips, the change in CER may be {_change(check)}. {_OWN}"]
+    if short := check.get(SHORT_WINDOW):
+        cer, wer, speed = (short[key][1] for key in ("cer", "wer", "times_real_time"))
         lines += [
             "",
-            f"With so few clips, the change in CER may be from {low:+.1f} to {high:+.1f} points. "
-            + _OWN,
+            f"Speechmill runs it with a short window: CER {cer:.2%} and WER {wer:.2%}, at "
+            f"{speed:,.1f} times real time. Its change in CER may be {_change(short)}.",
         ]
     return lines
+
+
+def _change(check: dict[str, Any]) -> str:
+    low, high = (100 * edge for edge in check["cer_change_interval"])
+    return f"from {low:+.1f} to {high:+.1f} points"

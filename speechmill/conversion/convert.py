@@ -33,6 +33,8 @@ def convert_model(
     utterances: Sequence[Utterance] | None,
     limit: float,
     limit_key: str = "--limit",
+    *,
+    short_window: bool = False,
 ) -> Converted:
     """Writes `out` only if the check passes. Without `utterances` it uses the library's own."""
     require_convertible(folder, recipe, form)
@@ -64,11 +66,31 @@ def convert_model(
                 f"{folder} as {form} fails its check in {about.runtime}, on {found['clips']:,} "
                 f"clips: {problem}. Nothing was written. {other} {limit_key}."
             )
+        if short_window:
+            about = replace(about, settings=about.settings | {"short_window": True})
+            about.save(aside)
+            found[check.SHORT_WINDOW] = _check_short_window(folder, aside, clips, before, limit)
         about = replace(about, check=found)
         about.save(aside)
         (aside / "README.md").write_text(_card(about, script, known[0]), encoding="utf-8")
         info.save(aside)
     return about
+
+
+def _check_short_window(
+    export: Path, converted: Path, clips: check.Clips, before: check.Decoded, limit: float
+) -> dict[str, Any]:
+    """In Speechmill, since faster-whisper has no such setting."""
+    model = load_model(converted, "whisper", None)
+    after = check.decode_clips(model, clips, "Decoding with a short window")
+    found = check.compare_decodings(clips, before, after, check.SHORT_WINDOW)
+    if problem := check.failure(found, check.SHORT_WINDOW, limit):
+        raise UserError(
+            f"{export} fails its check with a short window, on {found['clips']:,} clips: "
+            f"{problem}. Nothing was written. Leave out --short-window, or train with "
+            "model.window set to batch."
+        )
+    return found
 
 
 def require_new_folder(out: Path) -> None:

@@ -1,5 +1,6 @@
 """Whisper in CTranslate2, in batches, with the features and limits that its export has."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,9 @@ from speechmill.base.files import read_json
 from speechmill.evaluation.transcriber import Likelihood, words_of
 from speechmill.runtimes.converted import Converted, threads
 
-_CLIPS_AT_ONCE = 16  # Each takes the memory of 30 s, however short it is.
+_CLIPS_AT_ONCE = 16  # Each takes the memory of its whole window.
 _FRAMES_PER_TOKEN, _SPARE_TOKENS = 2, 8  # The limit that ends a repetition loop.
-_POSITIONS_PER_SECOND = 50
+_FRAMES_PER_SECOND, _POSITIONS_PER_SECOND = 100, 50
 
 
 class CT2Whisper:
@@ -43,12 +44,20 @@ class CT2Whisper:
         return self.encode(waveforms).transcribe(languages, beams)
 
     def encode(self, waveforms: Sequence[np.ndarray]) -> "_Clips":
-        mels, encoded = [*map(self._log_mel, waveforms)], []
-        for part in _parts(len(mels)):
-            window = self._extractor.nb_max_frames
-            rows = [np.pad(mel, ((0, 0), (0, window - mel.shape[1])), "edge") for mel in mels[part]]
-            encoded.append(self._encode(np.stack(rows, dtype=np.float32)))
-        return _Clips(self, encoded, [mel.shape[1] for mel in mels])
+        mels, parts = [*map(self._log_mel, waveforms)], []
+        frames = [mel.shape[1] for mel in mels]
+        for window, places in _by_window([*map(self._window, frames)]):
+            rows = [np.pad(mels[at], ((0, 0), (0, window - frames[at])), "edge") for at in places]
+            parts.append((places, self._encode(np.stack(rows, dtype=np.float32))))
+        return _Clips(self, parts, frames)
+
+    def _window(self, frames: int) -> int:
+        """A short one ends in 0.5 to 1.5 s of silence, as in training with `window: batch`. It
+        depends on the clip alone, so that a transcript does not depend on the batch."""
+        whole = int(self._extractor.nb_max_frames)
+        if not self._about.settings.get("short_window"):
+            return whole
+        return min(math.ceil(frames / _FRAMES_PER_SECOND + 0.5) * _FRAMES_PER_SECOND, whole)
 
     def _encode(self, features: np.ndarray) -> Any:
         view = ctranslate2.StorageView.from_array
@@ -77,21 +86,20 @@ class CT2Whisper:
 @dataclass(frozen=True)
 class _Clips:
     model: CT2Whisper
-    encoded: list[Any]  # One for each of `_parts`.
+    parts: list[tuple[list[int], Any]]  # Some clips' places, and their encoder states.
     frames: list[int]
 
     def transcribe(self, languages: Sequence[str], beams: int = 1) -> list[str]:
-        model, texts = self.model, []
+        model, texts = self.model, [""] * len(self.frames)
         prompts, room = model._prompts(languages), model._about.settings["max_tokens"]
-        for part, encoded in zip(_parts(len(prompts)), self.encoded, strict=True):
-            limits = [min(n // _FRAMES_PER_TOKEN + _SPARE_TOKENS, room) for n in self.frames[part]]
+        limits = [min(n // _FRAMES_PER_TOKEN + _SPARE_TOKENS, room) for n in self.frames]
+        for places, encoded in self.parts:
             # CTranslate2 keeps half of the length for a prompt.
-            found = model._model.generate(
-                encoded, prompts[part], beam_size=beams, max_length=2 * max(limits)
-            )
-            for result, limit in zip(found, limits, strict=True):
-                ids = [number for number in result.sequences_ids[0][:limit] if number < model._end]
-                texts.append(" ".join(model._tokenizer.decode(ids).split()))
+            length, asked = 2 * max(limits[at] for at in places), [prompts[at] for at in places]
+            found = model._model.generate(encoded, asked, beam_size=beams, max_length=length)
+            for at, result in zip(places, found, strict=True):
+                ids = [n for n in result.sequences_ids[0][: limits[at]] if n < model._end]
+                texts[at] = " ".join(model._tokenizer.decode(ids).split())
         return texts
 
     def likelihoods(
@@ -105,12 +113,13 @@ class _Clips:
             for words in map(str.split, texts)
         ]
         ids = [[number for word in words for number in word] for words in spelt]
-        for part, encoded in zip(_parts(len(texts)), self.encoded, strict=True):
+        for places, encoded in self.parts:
             # It takes one prompt for a batch, and no empty text.
-            rows = [row if 0 < len(row) < room else [0] for row in ids[part]]
-            for prompt in {*map(tuple, prompts[part])}:
-                results = model._model.align(encoded, [*prompt[:-1]], rows, self.frames[part])
-                for at, result in enumerate(results, part.start):
+            rows = [ids[at] if 0 < len(ids[at]) < room else [0] for at in places]
+            frames = [self.frames[at] for at in places]
+            for prompt in {tuple(prompts[at]) for at in places}:
+                results = model._model.align(encoded, [*prompt[:-1]], rows, frames)
+                for at, result in zip(places, results, strict=True):
                     if prompts[at] == [*prompt] and len(ids[at]) < room:
                         found[at] = _likelihood(texts[at], spelt[at], result)
         return found
@@ -120,7 +129,12 @@ class _Clips:
         if not model._about.settings["tells_language"]:
             return None
         names = model._about.languages or {}
-        rows = [dict(row) for part in self.encoded for row in model._model.detect_language(part)]
+        found = {
+            at: dict(row)
+            for places, encoded in self.parts
+            for at, row in zip(places, model._model.detect_language(encoded), strict=True)
+        }
+        rows = (found[at] for at in range(len(found)))
         return [{code: row[f"<|{name}|>"] for code, name in names.items()} for row in rows]
 
 
@@ -137,5 +151,9 @@ def _likelihood(text: str, words: Sequence[Sequence[int]], aligned: Any) -> Like
     return Likelihood(float(taken.sum()), 0.0, timed, taken.tolist())
 
 
-def _parts(count: int) -> Iterator[slice]:
-    return (slice(at, at + _CLIPS_AT_ONCE) for at in range(0, count, _CLIPS_AT_ONCE))
+def _by_window(windows: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
+    """Each window, with the places of a few clips that have it."""
+    for window in sorted({*windows}):
+        places = [at for at, own in enumerate(windows) if own == window]
+        for first in range(0, len(places), _CLIPS_AT_ONCE):
+            yield window, places[first : first + _CLIPS_AT_ONCE]

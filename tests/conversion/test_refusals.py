@@ -45,6 +45,13 @@ def test_a_model_that_cannot_convert_is_refused_with_the_reason(
     assert [*tmp_path.iterdir()] == [model]
 
 
+@pytest.mark.parametrize(("to", "message"), [("ct2", "needs --check"), ("onnx", "is for Whisper")])
+def test_a_short_window_needs_whisper_and_the_users_own_speech(command, tmp_path, to, message):
+    model = export(tmp_path / "model", "whisper")
+    with pytest.raises(UserError, match=message):
+        command("convert", model, "--to", to, "--short-window", "--out", tmp_path / "out")
+
+
 @pytest.mark.parametrize(
     ("recipe", "to", "package"), [("whisper", "ct2", "ctranslate2"), ("ctc", "onnx", "onnxruntime")]
 )

@@ -111,3 +111,28 @@ def test_faster_whisper_writes_the_same_from_an_export_of_the_first_release(taug
     times = [time for word in right.words for time in (word.start_s, word.end_s)]
     assert len(times) == 8 and times == sorted(times) and times[-1] < len(taught.clips[0]) / 15_000
     assert clips.likelihoods(["", "a " * 500], ["or", "hi"])[1].confidence == 0
+
+
+@pytest.mark.parametrize("taught", ["shrunken"], indirect=True)
+def test_a_short_window_is_checked_and_depends_on_each_clip_alone(taught, command):
+    folder, out = taught.folder, taught.folder / "short"
+    convert = ("convert", folder / "export", "--to", "ct2", "--out", out, "--short-window")
+    convert += ("--check", folder / "clips.tsv")
+    with pytest.raises(UserError, match="fails its check with a short window"):
+        command(*convert)  # This model has only ever heard the whole window.
+    assert not out.exists()
+    assert "Speechmill runs it with a short window" in command(*convert, "--limit", "1")
+    assert call_of(out / "transcribe.py")(taught.clips[0], "or") == TEXTS[0]
+
+    model = load_model(out, "whisper", None)
+    clips = [np.resize(taught.clips[0], int(s * 16_000)) for s in (2.2, 0.3, 30, 1.7, 2.6)]
+    encoded, languages = model.encode(clips), ["or"] * len(clips)
+    seconds = {at: states.shape[1] / 50 for places, states in encoded.parts for at in places}
+    assert [seconds[at] for at in range(len(clips))] == [3, 1, 30, 3, 4]
+    alone = [model.encode([clip]) for clip in clips]
+    assert encoded.transcribe(languages) == [one.transcribe(["or"])[0] for one in alone]
+    together = encoded.likelihoods([TEXTS[0]] * len(clips), languages, timed=True)
+    for found, one, clip in zip(together, alone, clips, strict=True):
+        (expected,) = one.likelihoods([TEXTS[0]], ["or"])
+        assert found.confidence == pytest.approx(expected.confidence, rel=1e-3)
+        assert found.words[-1].end_s <= len(clip) / 16_000 + 0.05
