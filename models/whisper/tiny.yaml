@@ -2,6 +2,7 @@
 pretrained: openai/whisper-tiny
 model:
   window: batch
+  full_window_share: 0.02
 batch:
   max_utterances: 4
   looseness: 0.2
