@@ -54,10 +54,10 @@ def train(root: Path, sources: list[dict[str, Any]], entry: dict[str, Any]) -> p
     """Gives the test rows, with their errors."""
     write_project(root, {"sources": sources}, entry)
     print(f"{root.name}: {cpu_minutes(root, 'train'):.1f} CPU minutes", flush=True)
-    if not (scores := root / "scores/utterances.parquet").exists():  # The stage scores a base too.
-        command = ["speechmill", "evaluate", root / "data/models" / NAME, sources[0]["path"]]
-        subprocess.run([*command, "--out", scores.parent], check=True)
-    return pl.read_parquet(scores).sort("sample_id")
+    # Not the stage, which would spend most of its time on the base model.
+    command = ["speechmill", "evaluate", root / "data/models" / NAME, sources[0]["path"]]
+    subprocess.run([*command, "--out", root / "scores"], check=True)
+    return pl.read_parquet(root / "scores/utterances.parquet").sort("sample_id")
 
 
 def label(folder: Path, out: Path, beams: int, short_window: bool) -> None:
