@@ -8,6 +8,7 @@ of its times is a whole `dvc repro`. Both are scored alike, on all dev clips at 
 """
 
 import argparse
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -29,6 +30,10 @@ from speechmill.corpus.store import Utterance
 from speechmill.evaluation.scoring import score
 
 MODEL = "openai/whisper-tiny"
+
+
+def row(trainer: str, epochs: float, wer: float, minutes: float) -> list[str]:
+    return [trainer, f"{epochs:g}", f"{wer:.1%}", f"{minutes:.1f}"]
 
 
 def run_peer(
@@ -58,6 +63,7 @@ def run_peer(
         texts = [processor.decode(row, skip_special_tokens=True) for row in rows]
         wer = score([u.transcript for u in dev], texts, [u.language for u in dev])["wer"]
         results.append((wer, (time.process_time() - started) / 60))
+        print(*row("Seq2SeqTrainer", len(results), *results[-1]), flush=True)
         return {"wer": wer}
 
     settings = Seq2SeqTrainingArguments(
@@ -85,40 +91,47 @@ def run_peer(
     return results
 
 
+def run_speechmill(
+    root: Path, sources: dict[str, Any], dev: list[Utterance], epochs: float, clips: int | None
+) -> tuple[float, float]:
+    """Dev WER, and the CPU minutes of every stage up to the export."""
+    train = {"epochs": epochs} | ({"max_samples": clips, "dev_samples": clips} if clips else {})
+    write_project(root, sources, {"recipe": "whisper", "train": train})
+    minutes = cpu_minutes(root, "train")
+    return score_export(root / "data/models" / NAME, "whisper", dev)["wer"], minutes
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path)
     parser.add_argument("--peer-epochs", type=int, default=3)
     parser.add_argument("--epochs", type=float, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--only", choices=("peer", "speechmill"), help="to give each a core")
     parser.add_argument("--clips", type=int, help="so many of train and of dev, for a trial")
     args = parser.parse_args()
     sources = {"sources": [{"path": str(args.source.resolve())}]}
-    rows, target = [], None
+    peer, ours = [], []
     with tempfile.TemporaryDirectory() as folder:
-        for epochs in args.epochs:
-            root, train = Path(folder) / f"{epochs:g}", {"epochs": epochs}
-            if args.clips:
-                train |= {"max_samples": args.clips, "dev_samples": args.clips}
-            write_project(root, sources, {"recipe": "whisper", "train": train})
-            minutes, corpus = cpu_minutes(root, "train"), open_corpus(root)
-            dev = corpus.utterances(evenly(corpus.rows("dev"), args.clips))
-            wer = score_export(root / "data/models" / NAME, "whisper", dev)["wer"]
-            if target is None:
-                clips = corpus.utterances(corpus.rows("train")[: args.clips])
-                results = run_peer(clips, dev, args.peer_epochs, Path(folder) / "peer")
-                rows += [("Seq2SeqTrainer", n, *result) for n, result in enumerate(results, 1)]
-                target = min(results)
-            rows.append(("Speechmill", epochs, wer, minutes))
-            if wer <= target[0]:
+        write_project(root := Path(folder) / "corpus", sources, {"recipe": "whisper"})
+        subprocess.run(["dvc", "repro", "index"], cwd=root, check=True)
+        corpus = open_corpus(root)
+        dev = corpus.utterances(evenly(corpus.rows("dev"), args.clips))
+        if args.only != "speechmill":
+            train = corpus.utterances(corpus.rows("train")[: args.clips])
+            peer = run_peer(train, dev, args.peer_epochs, Path(folder) / "peer")
+        for epochs in args.epochs if args.only != "peer" else ():
+            root = Path(folder) / f"{epochs:g}"
+            ours.append(run_speechmill(root, sources, dev, epochs, args.clips))
+            print(*row("Speechmill", epochs, *ours[-1]), flush=True)
+            if peer and ours[-1][0] <= min(peer)[0]:
                 break
-    print_table(
-        ["Trainer", "Epochs", "Dev WER", "CPU minutes"],
-        [[name, f"{n:g}", f"{wer:.1%}", f"{minutes:.1f}"] for name, n, wer, minutes in rows],
-    )
-    if wer <= target[0]:
-        print(f"\nSpeechmill reached the peer's best in {minutes / target[1]:.0%} of its time.")
-    else:
-        print("\nSpeechmill did not reach the peer's best.")
+    rows = [row("Seq2SeqTrainer", n, *result) for n, result in enumerate(peer, 1)]
+    rows += [row("Speechmill", n, *result) for n, result in zip(args.epochs, ours, strict=False)]
+    print_table(["Trainer", "Epochs", "Dev WER", "CPU minutes"], rows)
+    if peer and ours:
+        (best, their_minutes), (wer, minutes) = min(peer), ours[-1]
+        reached = f"reached the peer's best in {minutes / their_minutes:.0%} of its time"
+        print("\nSpeechmill", f"{reached}." if wer <= best else "did not reach the peer's best.")
 
 
 if __name__ == "__main__":

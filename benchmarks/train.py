@@ -39,8 +39,9 @@ COMMON = {
     "pretrained": None,
     "model": {"ctc_weight": 0},
     "features": {"precompute": False},
-    "batch": {"short_first_epochs": 0},
+    "batch": {"mix_lengths": False},
     "train": {
+        "batch_norm": "batch",
         "steps": _NEVER,
         "schedule": "constant",
         "warmup_steps": 0,
@@ -61,7 +62,7 @@ CPU = {
         "decoder": {"layers": 2, "width": 128, "heads": 4, "feed_forward": 512},
     },
     "tokenizer": {"vocab_size": 4096},
-    "batch": {"max_seconds": 66, "looseness": 0.03, "buckets": None},
+    "batch": {"max_seconds": 66},
     "train": {"device": "cpu", "micro_batches": 2},
 }
 GPU = {

@@ -7,6 +7,7 @@ tokenizer:
 batch:
   auto: true           # What fits,
   max_seconds: 400     # up to 53 minutes a step, so that 100 hours still make over 200 steps.
+  mix_lengths: true
 train:
   epochs: 2
   micro_batches: 8
@@ -25,6 +26,7 @@ train:
   precision: bf16
   dropout: 0.05
   ema_decay: 0.999
+  batch_norm: fixed
   spec_augment:
     frequency_masks: 2
     frequency_bins: 27

@@ -10,11 +10,9 @@ tokenizer:
 features:
   precompute: true     # On a CPU, decoding the audio again every epoch would cost half the time.
 batch:
-  # With only two batches a step, random ones halve the WER of sorted ones: see docs/performance.md.
-  looseness: 1
-  buckets: [3, 6, 12]
-  max_seconds: 34
-  short_first_epochs: 1
+  max_seconds: 21
+  looseness: 0.2
+  mix_lengths: true    # Sorted batches need this and `batch_norm`: see docs/batching.md.
 train:
   steps: 1500
   micro_batches: 2
@@ -22,4 +20,5 @@ train:
   warmup_ratio: 0.05
   betas: [0.9, 0.98]
   ema_decay: 0.99
+  batch_norm: fixed
   spec_augment: {frequency_masks: 1, frequency_bins: 8, time_masks: 1, time_frames: 10}

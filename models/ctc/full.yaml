@@ -5,6 +5,7 @@ model:
 batch:
   max_seconds: 200
   looseness: 0.1
+  mix_lengths: true
 train:
   steps: 400000        # About one epoch of 150,000 hours,
   max_epochs: 20       # and fewer for a smaller corpus.

@@ -13,6 +13,7 @@ batch:
   min_duration_s: 0.5
   max_duration_s: 20
   temperature: 0.3
+  mix_lengths: true
 train:
   steps: 200000
   max_epochs: 100      # Shortens the run below about 2,000 hours.

@@ -3,6 +3,7 @@
 pretrained: openai/whisper-large-v3
 batch:
   size: 16
+  mix_lengths: true    # Every clip is padded to 30 s, so the ranks' work stays alike.
 train:
   epochs: 2
   micro_batches: 16

@@ -15,6 +15,8 @@ class Options(Settings):
     # With "batch" it keeps its own, but most training batches are cut to their longest clip.
     window: PositiveFloat | Literal["longest", "batch"] | None = None
     full_window_share: float = added(0.04, ge=0, le=1)  # Of those batches.
+    # The pretrained token embeddings are not trained, unless the tokenizer has gained tokens.
+    keep_vocabulary: bool = added(False)
     label_smoothing: float = Field(0.0, ge=0, lt=1)
 
     # The shape of a model that is not pretrained; by default, large-v3's.

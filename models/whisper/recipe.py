@@ -59,7 +59,7 @@ def _original(settings: ModelSettings) -> tuple[Path | None, Any, int]:
 
 class Whisper(SpeechToText):
     lora_targets = r".*\.([qkv]_proj|out_proj|fc[12])"
-    lora_trained = r".*embed_tokens\..*"  # New tokens have everything to learn.
+    lora_trained: str | None = r".*embed_tokens\..*"  # New tokens have everything to learn.
 
     def __init__(self, settings: ModelSettings, tokenizer: Path) -> None:
         super().__init__(settings, tokenizer)
@@ -157,6 +157,9 @@ class Whisper(SpeechToText):
         languages = set(getattr(self._generation, "lang_to_id", {}).values())
         parts |= dict.fromkeys(languages & parts.keys(), sorted(languages - parts.keys()))
         blend_new_tokens(asr, parts)
+        if self._options.keep_vocabulary and not parts:
+            asr.model.decoder.embed_tokens.requires_grad_(False)
+            self.lora_trained = None
         return asr
 
     def groups(self, model: Any) -> Mapping[str, Sequence[nn.Module]]:

@@ -3,13 +3,15 @@ pretrained: openai/whisper-tiny
 model:
   window: batch
   full_window_share: 0.02
+  keep_vocabulary: true
 batch:
   max_utterances: 4
   looseness: 0.2
+  mix_lengths: true
 train:
   epochs: 4
   micro_batches: 2
-  learning_rate: 1.0e-4
+  learning_rate: 3.0e-5
   warmup_ratio: 0.05
   schedule: linear
   betas: [0.9, 0.98]

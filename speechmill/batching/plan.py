@@ -168,18 +168,29 @@ class Plan:
         return Epoch(order, bounds, self._deal(number, work, longest_s), work)
 
     def _deal(self, number: int, work: np.ndarray, longest_s: np.ndarray) -> np.ndarray:
-        """Makes steps of batches with like work, so that no rank waits for another."""
+        """Makes steps of batches with like work, so that no rank waits for another; or with
+        `mix_lengths`, of one batch from each equal part of all, sorted by duration."""
         stream = random_stream(self.seed, 2, number)
-        keys = [stream.random_raw(len(work)), log_bins(work, _ALIKE_BITS)]
+        noise = stream.random_raw(len(work))
         short_first = number < self.settings.short_first_epochs
-        if short_first:
-            keys.append(log_bins(longest_s, _ALIKE_BITS))
-        steps = np.lexsort(keys).reshape(-1, self.micro_batches)
+        if self.settings.mix_lengths and not short_first:
+            parts = np.lexsort([noise, longest_s]).reshape(self.micro_batches, -1)
+            steps = _shuffle_rows(parts, stream).T
+        else:
+            keys = [noise, log_bins(work, _ALIKE_BITS)]
+            if short_first:
+                keys.append(log_bins(longest_s, _ALIKE_BITS))
+            steps = np.lexsort(keys).reshape(-1, self.micro_batches)
         # Otherwise the last rank would get the heaviest batch of every step.
-        slots = np.argsort(stream.random_raw(steps.shape), axis=1, kind="stable")
-        steps = np.take_along_axis(steps, slots, axis=1)
+        steps = _shuffle_rows(steps, stream)
         turn = longest_s[steps].max(axis=1) if short_first else stream.random_raw(len(steps))
         return steps[np.argsort(turn, kind="stable")]
+
+
+def _shuffle_rows(rows: np.ndarray, stream: np.random.PCG64) -> np.ndarray:
+    """Each row's items in an order of its own."""
+    order = np.argsort(stream.random_raw(rows.shape), axis=1, kind="stable")
+    return np.take_along_axis(rows, order, axis=1)
 
 
 def _groups(inputs: PlanInputs, temperature: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

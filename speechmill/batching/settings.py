@@ -34,6 +34,8 @@ class BatchSettings(Settings):
     # How much shorter than a batch's longest clip the others may be; 1 gives random batches.
     # Their padding counts toward `max_seconds`: to compare at equal audio, cap them by `size`.
     looseness: float = Field(default=0.03, ge=0, le=1)
+    # A step's batches span the range of durations. Otherwise they are alike in their work.
+    mix_lengths: bool = added(False)
     short_first_epochs: int = Field(default=0, ge=0)
     # Sequences lie end to end, so `max_tokens` caps their sum.
     pack: bool = False
@@ -70,7 +72,14 @@ class BatchSettings(Settings):
 
     @model_validator(mode="after")
     def _check_packing(self) -> Self:
-        padded = ("max_seconds", "max_utterances", "size", "buckets", "short_first_epochs")
+        padded = (
+            "max_seconds",
+            "max_utterances",
+            "size",
+            "buckets",
+            "mix_lengths",
+            "short_first_epochs",
+        )
         if self.pack and (given := [key for key in padded if getattr(self, key)]):
             raise ValueError(f"{given[0]} is for padded batches. Remove it, or set pack to false.")
         if self.pack and not self.max_tokens:

@@ -30,7 +30,7 @@ class Recipe(ABC):
     feature_device = torch.device("cpu")
     # Patterns for the names of the modules that LoRA adapts, and of parameters it leaves to train.
     lora_targets: ClassVar[str | None] = None
-    lora_trained: ClassVar[str | None] = None
+    lora_trained: str | None = None
 
     def __init__(self, settings: ModelSettings, tokenizer: Path) -> None:
         """`tokenizer` is the folder that `write_tokenizer` filled."""

@@ -117,6 +117,7 @@ class Learning(Settings):
     tf32: bool = True
     ema_decay: Fraction | None = None
     dropout: Fraction | None = None
+    batch_norm: Literal["batch", "fixed"] = added("batch")  # Whose statistics it trains with.
     spec_augment: SpecAugmentSettings = SpecAugmentSettings()
     augment: AugmentSettings = added(AugmentSettings())
     lora: LoraSettings | None = None

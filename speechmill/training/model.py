@@ -35,7 +35,21 @@ def build_model(recipe: Recipe) -> nn.Module:
                 parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("train.groups: every parameter is frozen, so nothing would be trained.")
+    if train.batch_norm == "fixed":
+        _fix_batch_norm(model)
     return model.train()
+
+
+def _fix_batch_norm(model: nn.Module) -> None:
+    """Its layers normalise as they do in decoding. A sorted batch's own statistics tell a model how
+    long the clips are, and it comes to rely on them."""
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            layer.register_forward_pre_hook(_leave_training_mode)
+
+
+def _leave_training_mode(layer: nn.Module, _: object) -> None:
+    layer.training = False
 
 
 def group_members(recipe: Recipe, model: nn.Module) -> dict[str, list[list[nn.Parameter]]]:

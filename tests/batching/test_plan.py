@@ -59,6 +59,7 @@ def plans(draw, temperatures=(1.0, 0.7, 0.3, 0.0)):
         "looseness": draw(st.sampled_from([0, 0.03, 0.3, 1])),
         "temperature": draw(st.sampled_from(temperatures)),
         "short_first_epochs": draw(st.integers(0, 1)),
+        "mix_lengths": draw(st.booleans()),
     }
     fit = None
     capped = any(map(keys.get, ["max_seconds", "max_utterances", "max_tokens", "size"]))
@@ -233,6 +234,20 @@ def test_only_the_first_epochs_go_from_short_clips_to_long(realistic):
         for epoch in range(3)
     ]
     assert [each == sorted(each) for each in longest_s] == [True, True, False]
+
+
+@pytest.mark.parametrize("cap", [{"size": 8}, {"max_seconds": 60}])
+def test_mixed_steps_take_the_same_batches_from_every_part_of_the_range(realistic, cap):
+    inputs = realistic(3000)
+    alike, mixed = (plan_of(inputs, 4, mix_lengths=mix, **cap) for mix in (False, True))
+    assert sorted(batches_of(mixed, 0)) == sorted(batches_of(alike, 0))
+
+    steps = steps_of(mixed, 0)
+    longest_s = np.array([[inputs.duration_s[rows].max() for rows in step] for step in steps])
+    parts = np.sort(longest_s, axis=1).T
+    assert (parts.max(axis=1)[:-1] <= parts.min(axis=1)[1:]).all()
+    assert abs(np.corrcoef(parts[0], parts[-1])[0, 1]) < 0.3  # Chance decides which meet,
+    assert set(longest_s.argmax(axis=1)) == {0, 1, 2, 3}  # and who gets the longest.
 
 
 def test_steps_hold_corpus_rows_and_not_positions():

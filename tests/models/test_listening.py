@@ -37,7 +37,8 @@ def case(request):
 @pytest.fixture(scope="module")
 def ready(case, tmp_path_factory):
     folder = tmp_path_factory.mktemp(case.file.stem)
-    return make_ready(case, folder, features=SMALL["features"], batch=SMALL["batch"])
+    batch = SMALL["batch"] | {"mix_lengths": False}
+    return make_ready(case, folder, features=SMALL["features"], batch=batch)
 
 
 @pytest.fixture(scope="module")

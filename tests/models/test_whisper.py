@@ -14,6 +14,7 @@ from speechmill.base.errors import UserError
 from speechmill.inference.transcribe import transcribe_files
 from speechmill.params.entry import resolve_entry
 from speechmill.recipe import load_recipe, recipe_class
+from speechmill.training.model import build_model
 from tests.models.opened import open_recipe, use_case
 
 TINY, CPU = "openai/whisper-tiny", torch.device("cpu")
@@ -64,7 +65,7 @@ def test_odia_is_added_to_the_released_model_in_a_short_window(
         ours = model.asr.state_dict()[name]
         assert ours[: len(weight)].equal(weight[: len(ours)]), name
     rows, languages = model.asr.proj_out.weight, [*before.generation_config.lang_to_id.values()]
-    assert len(rows) == len(new)
+    assert len(rows) == len(new) and rows.requires_grad
     assert rows[new.convert_tokens_to_ids("<|or|>")].allclose(rows[languages].mean(0), atol=0.005)
 
     sentence, example = "ଏକ ଦୁଇ ତିନି", open_recipe(prepared)[1][0]
@@ -87,6 +88,17 @@ def test_odia_is_added_to_the_released_model_in_a_short_window(
     tokens = after.generate(**inputs, language="<|or|>")
     assert processor.decode(tokens, skip_special_tokens=True) == [f" {sentence}"]
     assert recipe.load(tmp_path / "export", CPU).transcribe([example.audio], ["or"]) == [sentence]
+
+
+@pytest.mark.slow
+def test_a_vocabulary_that_gains_no_token_is_kept(stock, tmp_path):
+    recipe_class("whisper").write_tokenizer(entry(), {"en": ["one two three"]}, tmp_path)
+
+    def is_trained(**keys):
+        return build_model(load_recipe(entry(**keys), tmp_path)).asr.proj_out.weight.requires_grad
+
+    assert not is_trained() and not is_trained(train={"lora": {"rank": 2}})
+    assert is_trained(model={"keep_vocabulary": False})
 
 
 def test_features_and_loss_are_the_stock_models(project):

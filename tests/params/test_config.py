@@ -77,8 +77,7 @@ def test_an_effective_batch_sets_the_micro_batches(load):
     ("entry", "expected"),
     [
         (
-            "batch: {pack: true, max_tokens: 9, max_seconds: null, buckets: null,"
-            " short_first_epochs: 0}",
+            "batch: {pack: true, max_tokens: 9, max_seconds: null, mix_lengths: false}",
             "the cohere recipe cannot pack",
         ),
         ("evaluate: {asr: judge}", "asr and prompts are only for text to speech"),

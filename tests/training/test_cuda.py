@@ -119,7 +119,8 @@ def test_the_full_presets_micro_batches_never_read_a_value_on_the_host(start, mo
 
 def test_sharing_the_relative_positions_keeps_the_stock_models_gradients(start):
     training = start(device="cpu", dropout=0, activation_checkpointing=False)
-    ours, tensors = training.state.model.eval(), training.micro_batches[0].batch.tensors
+    fullest = max(training.micro_batches.values(), key=lambda micro: len(micro.utterances))
+    ours, tensors = training.state.model.eval(), fullest.batch.tensors
     stock = copy.deepcopy(ours)
     stock.asr = type(ours.asr)(ours.asr.config).eval()
     stock.asr.load_state_dict(ours.asr.state_dict())

@@ -45,9 +45,8 @@ class Trainer:
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_step_equals_plain_pytorch_with_sums_over_the_whole_steps_counts(project, checkpointing):
-    trainer = Trainer(
-        project.set_train(activation_checkpointing=checkpointing, clip_norm=0.5, weight_decay=0.1)
-    )
+    project.set_train(clip_norm=0.5, weight_decay=0.1, batch_norm="batch")
+    trainer = Trainer(project.set_train(activation_checkpointing=checkpointing))
     result, counts, _ = trainer.step()
     assert (
         trainer.micro_batches[0].counts != trainer.micro_batches[1].counts
@@ -70,6 +69,23 @@ def test_a_step_equals_plain_pytorch_with_sums_over_the_whole_steps_counts(proje
     assert result.gradient_norm == pytest.approx(norm.item(), rel=1e-5) and norm > 0.5
     # With BatchNorm's statistics, which two passes in slot order have moved twice.
     torch.testing.assert_close(trainer.state.model.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(("batch_norm", "told"), [("batch", True), ("fixed", False)])
+def test_with_fixed_batch_norm_a_clip_learns_nothing_of_its_batch(project, batch_norm, told):
+    masks = {"frequency_masks": 0, "time_masks": 0}
+    trainer = Trainer(project.set_train(batch_norm=batch_norm, dropout=0.0, spec_augment=masks))
+    trainer.step()
+    model = trainer.state.model.eval().train()  # As after an evaluation.
+    for name, buffer in model.named_buffers():
+        if "running" in name:
+            assert buffer.equal(trainer.plain.get_buffer(name)) != told
+    assert any(name.endswith("conv.norm.weight") for name in trainer.changed())
+
+    audio, lengths = torch.randn(2, 16_000), torch.tensor([8000, 16_000])
+    alone = model.encode(audio[:1, :8000], lengths[:1]).last_hidden_state[0]
+    together = model.encode(audio, lengths).last_hidden_state[0, : len(alone)]
+    assert torch.allclose(alone, together, atol=1e-4) != told
 
 
 def test_groups_have_their_rates_and_freeze_for_good_or_until_a_step(project):

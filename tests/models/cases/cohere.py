@@ -1,3 +1,5 @@
+from tests.projects import SMALL
+
 OVERFIT = {"steps": 60, "learning_rate": 0.01}
 
 
@@ -6,6 +8,9 @@ def entry(folder):
     return {
         "recipe": "cohere",
         "model": {"mel_bins": 16, "subsampling_channels": 4, "encoder": stack, "decoder": stack},
+        # As in the first release's preset, whose losses are the golden ones.
+        "batch": SMALL["batch"] | {"mix_lengths": False, "short_first_epochs": 1},
+        "train": {"batch_norm": "batch"},
     }
 
 
