@@ -62,7 +62,7 @@ CPU = {
         "decoder": {"layers": 2, "width": 128, "heads": 4, "feed_forward": 512},
     },
     "tokenizer": {"vocab_size": 4096},
-    "batch": {"max_seconds": 66},
+    "batch": {"max_seconds": 66, "looseness": 0.03},
     "train": {"device": "cpu", "micro_batches": 2},
 }
 GPU = {
