@@ -104,23 +104,25 @@ def run_speechmill(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path)
-    parser.add_argument("--peer-epochs", type=int, default=3)
+    parser.add_argument("--peer-epochs", type=int, default=2)
     parser.add_argument("--epochs", type=float, nargs="+", default=[1, 2, 4])
     parser.add_argument("--only", choices=("peer", "speechmill"), help="to give each a core")
     parser.add_argument("--clips", type=int, help="so many of train and of dev, for a trial")
+    parser.add_argument("--keep", type=Path, help="a folder for the projects")
     args = parser.parse_args()
     sources = {"sources": [{"path": str(args.source.resolve())}]}
     peer, ours = [], []
-    with tempfile.TemporaryDirectory() as folder:
-        write_project(root := Path(folder) / "corpus", sources, {"recipe": "whisper"})
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (args.keep or Path(scratch)).resolve()
+        write_project(root := folder / "corpus", sources, {"recipe": "whisper"})
         subprocess.run(["dvc", "repro", "index"], cwd=root, check=True)
         corpus = open_corpus(root)
         dev = corpus.utterances(evenly(corpus.rows("dev"), args.clips))
         if args.only != "speechmill":
             train = corpus.utterances(corpus.rows("train")[: args.clips])
-            peer = run_peer(train, dev, args.peer_epochs, Path(folder) / "peer")
+            peer = run_peer(train, dev, args.peer_epochs, folder / "peer")
         for epochs in args.epochs if args.only != "peer" else ():
-            root = Path(folder) / f"{epochs:g}"
+            root = folder / f"{epochs:g}"
             ours.append(run_speechmill(root, sources, dev, epochs, args.clips))
             print(*row("Speechmill", epochs, *ours[-1]), flush=True)
             if peer and ours[-1][0] <= min(peer)[0]:

@@ -1,5 +1,3 @@
-from tests.projects import SMALL
-
 OVERFIT = {"steps": 60, "learning_rate": 0.01}
 
 
@@ -8,8 +6,13 @@ def entry(folder):
     return {
         "recipe": "cohere",
         "model": {"mel_bins": 16, "subsampling_channels": 4, "encoder": stack, "decoder": stack},
-        # As in the first release's preset, whose losses are the golden ones.
-        "batch": SMALL["batch"] | {"mix_lengths": False, "short_first_epochs": 1},
+        # The settings that the first release gave the golden losses with.
+        "batch": {
+            "looseness": 0.03,
+            "max_seconds": 4,
+            "mix_lengths": False,
+            "short_first_epochs": 1,
+        },
         "train": {"batch_norm": "batch"},
     }
 
