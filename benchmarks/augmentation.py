@@ -1,8 +1,8 @@
 """What augmentation buys: errors on test clips mixed with kinds of noise that training never heard.
 
-`python -m benchmarks.augmentation SOURCE [--entry '{recipe: ctc}'] [--folder DIR]` trains one entry
-without and with `train.augment`, through `dvc repro`. With `--folder`, a second call resumes.
-The noise is `$SPEECHMILL_TEST_DATA/noise`, or two folders of your own.
+`python -m benchmarks.augmentation SOURCE [--entry ENTRY] [--folder DIR]` trains one entry without
+and with `train.augment`, through `dvc repro`. With `--folder`, a second call resumes. The noise
+is `$SPEECHMILL_TEST_DATA/noise`, or two folders of your own.
 """
 
 import argparse
@@ -31,7 +31,7 @@ from speechmill.evaluation.scoring import score
 from speechmill.modeling.recipe import recipe_class
 from speechmill.project.init import create_project
 
-AUGMENT = "{speed: [0.9, 1.1], noise_probability: 0.6, snr_db: [0, 20], reverb_probability: 0.2}"
+AUGMENT = "{speed: [0.88, 1.12], noise_probability: 0.5, snr_db: [0, 15]}"
 KINDS = ("dog", "rain", "clock", "helicopter", "rooster")  # Eight clips each, in CREDITS.txt.
 
 
@@ -82,7 +82,7 @@ def scores(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="a manifest")
-    parser.add_argument("--entry", type=yaml.safe_load, default="{recipe: whisper}")
+    parser.add_argument("--entry", type=yaml.safe_load, default="{recipe: ctc}")
     parser.add_argument("--augment", type=yaml.safe_load, default=AUGMENT)
     parser.add_argument("--noise", type=Path, nargs=2, metavar=("TRAIN", "TEST"))
     parser.add_argument("--held-out", nargs="+", choices=KINDS, default=["helicopter", "rooster"])

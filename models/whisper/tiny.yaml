@@ -9,7 +9,7 @@ batch:
   looseness: 0.2
   mix_lengths: true
 train:
-  epochs: 4
+  epochs: 2
   micro_batches: 2
   learning_rate: 3.0e-5
   warmup_ratio: 0.05
