@@ -16,6 +16,8 @@ _NOISE_SUFFIXES = (".flac", ".mp3", ".ogg", ".opus", ".wav")
 _SILENCE = 1e-10  # As power: 100 dB below full scale.
 _NOISE_TRIES = 8
 _TELEPHONE_HZ = (200, 300, 3400, 3800)  # Nothing passes outside these, and all between.
+_OCTAVES_HZ = 62.5 * 2.0 ** np.arange(8)
+_OCTAVE_GAIN_DB = 15
 
 
 def change_speed(waveform: np.ndarray, speed: float, sample_rate: int) -> np.ndarray:
@@ -42,6 +44,17 @@ def add_noise(waveform: np.ndarray, noise: np.ndarray, snr_db: float) -> np.ndar
     """`noise` is as long as `waveform`. The ratio is of their mean powers."""
     wanted = _power(waveform) / 10 ** (snr_db / 10)
     return waveform + noise * (wanted / max(_power(noise), _SILENCE)) ** 0.5
+
+
+def vary_noise(noise: np.ndarray, sample_rate: int, rng: np.random.Generator) -> np.ndarray:
+    """At half to twice its speed, with each octave louder or softer. The length stays the same."""
+    played = change_speed(noise, 2 ** rng.uniform(-1, 1), sample_rate)
+    gains_db = rng.uniform(-_OCTAVE_GAIN_DB, _OCTAVE_GAIN_DB, len(_OCTAVES_HZ))
+    size = _fft_size(len(played))
+    gains = 10 ** (np.interp(np.fft.rfftfreq(size, 1 / sample_rate), _OCTAVES_HZ, gains_db) / 20)
+    shaped = np.fft.irfft(np.fft.rfft(played, size) * gains.astype(np.float32), size)
+    # All of a slowed noise can be heard, since a sound effect may fill only its end.
+    return np.resize(np.roll(shaped[: len(played)], rng.integers(len(played))), len(noise))
 
 
 def telephone_band(waveform: np.ndarray, sample_rate: int) -> np.ndarray:

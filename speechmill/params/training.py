@@ -60,6 +60,7 @@ class AugmentSettings(Settings):
     rt60_s: Annotated[tuple[float, float], _within(0.05, 3)] = (0.2, 0.8)
     noise: str | None = Field(None, min_length=1)  # A folder of recordings.
     noise_probability: float = Field(0.5, ge=0, le=1)
+    vary_noise: bool = True
     snr_db: Annotated[tuple[float, float], _within(-20, 60)] = (0.0, 20.0)
     telephone_probability: float = Field(0.0, ge=0, le=1)
     gain_db: Annotated[tuple[float, float], _within(-60, 60)] = (0.0, 0.0)

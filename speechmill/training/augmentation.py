@@ -31,6 +31,8 @@ class Augmenter:
             audio = augment.reverberate(audio, rng.uniform(*settings.rt60_s), rate, rng)
         if self._noise and rng.random() < settings.noise_probability:
             noise = self._noise.draw(len(audio), rng)
+            if settings.vary_noise:
+                noise = augment.vary_noise(noise, rate, rng)
             audio = augment.add_noise(audio, noise, rng.uniform(*settings.snr_db))
         if rng.random() < settings.telephone_probability:
             audio = augment.telephone_band(audio, rate)

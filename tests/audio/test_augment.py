@@ -34,6 +34,15 @@ def test_noise_is_added_at_the_asked_ratio(snr_db):
     assert decibels(speech) - decibels(added) == pytest.approx(snr_db, abs=1e-3)
 
 
+def test_varied_noise_keeps_its_length_and_spans_an_octave_of_pitch_and_15_db_each_way():
+    varied = [augment.vary_noise(tone(1000), RATE, np.random.default_rng(s)) for s in range(200)]
+    assert {len(noise) for noise in varied} == {RATE}
+    pitches = [pitch(noise) for noise in varied]
+    assert 499 <= min(pitches) < 550 and 1800 < max(pitches) <= 2001
+    gains = [decibels(noise) - decibels(tone(1000)) for noise in varied]
+    assert -15.1 < min(gains) < -10 and 10 < max(gains) < 15.1
+
+
 def test_echoes_follow_the_sound_and_fall_by_60_db_in_the_reverberation_time():
     click = np.zeros(RATE, np.float32)
     click[1000] = 1
@@ -60,6 +69,7 @@ def test_silence_and_very_short_clips_stay_finite_and_float32(clip):
     results = [
         augment.reverberate(clip, 0.8, RATE, np.random.default_rng(0)),
         augment.add_noise(clip, np.zeros_like(clip), 5),
+        augment.vary_noise(clip, RATE, np.random.default_rng(0)),
         augment.telephone_band(clip, RATE),
         augment.amplify(clip, 6),
     ]

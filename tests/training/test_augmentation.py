@@ -9,9 +9,12 @@ import soundfile
 
 from speechmill.audio.reader import AudioReader
 from speechmill.base.errors import UserError
+from speechmill.batching.loader import Example
 from speechmill.modeling.recipe import load_recipe
 from speechmill.params.entry import resolve_entry
 from speechmill.params.recipes import recipe_folders
+from speechmill.params.training import AugmentSettings
+from speechmill.training.augmentation import Augmenter
 from speechmill.training.data import Data
 from speechmill.training.world import World
 from tests.projects import assert_identical, assert_same_to_rounding
@@ -126,6 +129,19 @@ def test_other_noise_is_another_run_and_the_same_noise_elsewhere_is_not(project)
 def test_augmentation_that_cannot_work_is_refused(entry, message):
     with pytest.raises(UserError, match=message):
         resolve_entry({"train": {"augment": {"gain_db": [-3, 3]}}, **entry}, None, "models.m")
+
+
+@pytest.mark.parametrize("vary", [False, True])
+def test_noise_is_heard_as_recorded_only_when_it_is_not_varied(tmp_path, vary):
+    soundfile.write(tmp_path / "hum.wav", 0.1 * np.sin(np.arange(16_000) * np.pi / 8), 16_000)
+    settings = AugmentSettings(
+        noise=str(tmp_path), noise_probability=1, snr_db=(5, 5), vary_noise=vary
+    )
+    speech = np.full(16_000, 0.1, np.float32)
+    heard = Augmenter(settings, 16_000, None)(Example(None, speech), np.random.default_rng(0))
+    added = heard.audio - speech
+    assert np.square(added).mean() == pytest.approx(0.01 / 10**0.5, rel=1e-3)
+    assert (np.abs(np.fft.rfft(added)).argmax() != 1000) == vary
 
 
 def test_false_switches_off_a_presets_augmentation(tmp_path):
