@@ -31,7 +31,7 @@ from speechmill.evaluation.scoring import score
 from speechmill.modeling.recipe import recipe_class
 from speechmill.project.init import create_project
 
-AUGMENT = "{speed: [0.88, 1.12], noise_probability: 0.5, snr_db: [0, 15]}"
+AUGMENT = "{speed: [0.88, 1.12], noise_probability: 0.6, snr_db: [0, 15]}"
 KINDS = ("dog", "rain", "clock", "helicopter", "rooster")  # Eight clips each, in CREDITS.txt.
 
 
