@@ -1,5 +1,7 @@
 """A Whisper that was taught Odia, with added tokens, in `pipeline` and in faster-whisper."""
 
+import copy
+import math
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -42,11 +44,17 @@ def taught(request, real_data, tmp_path_factory):
             Example(replace(utterance, transcript=text), AudioReader(16_000).read(*utterance.clip))
             for utterance, text in zip(utterances, TEXTS, strict=False)
         ]
-    asr = teach(recipe.build().eval(), recipe.collate(examples, np.random.default_rng()).tensors)
+    tensors = recipe.collate(examples, np.random.default_rng()).tensors
+    asr = teach(recipe.build().eval().asr, tensors, [30])
     recipe.export(SimpleNamespace(asr=asr), folder / "export")
     # As the first release's recipe wrote it.
     asr.save_pretrained(folder / "old")
     AutoProcessor.from_pretrained(folder / "tokenizer").save_pretrained(folder / "old")
+    if request.param != TINY:
+        short = {math.ceil(len(example.audio) / 16_000 + 0.5) for example in examples}
+        teach(asr, tensors, [30, *short])
+        recipe.export(SimpleNamespace(asr=asr), folder / "any-window")
+        ExportInfo("whisper", "", "", 0, ["or"]).save(folder / "any-window")
     for name in ("export", "old"):
         ExportInfo("whisper", "", "", 0, ["or"]).save(folder / name)
     for at, example in enumerate(examples):
@@ -56,16 +64,26 @@ def taught(request, real_data, tmp_path_factory):
     return SimpleNamespace(folder=folder, clips=[example.audio for example in examples])
 
 
-def teach(model, tensors):
-    asr = model.asr.requires_grad_(False)
-    decoder, heard = asr.model.decoder, asr.model.encoder(tensors["mel"].transpose(1, 2))[0]
+def hear(encoder, mel, window_s):
+    encoder, frames = copy.deepcopy(encoder), 50 * window_s
+    encoder.config.max_source_positions = frames
+    positions = encoder.embed_positions.weight[:frames]
+    encoder.embed_positions = torch.nn.Embedding.from_pretrained(positions)
+    return encoder(mel[:, : 2 * frames].transpose(1, 2))[0]
+
+
+def teach(asr, tensors, windows_s):
+    decoder = asr.requires_grad_(False).model.decoder
+    windows = [hear(asr.model.encoder, tensors["mel"], seconds) for seconds in windows_s]
     is_small = asr.config.d_model == 32
     weights = [*decoder.parameters()] if is_small else [decoder.embed_tokens.weight]
     optimizer = torch.optim.Adam([w.requires_grad_() for w in weights], 0.02, fused=True)
     for _ in range(300):
-        hidden = decoder(tensors["inputs"], encoder_hidden_states=heard, use_cache=False)[0]
-        logits = asr.proj_out(hidden.flatten(0, 1)[tensors["positions"]])
-        loss = torch.nn.functional.cross_entropy(logits, tensors["labels"], reduction="sum")
+        loss = 0
+        for heard in windows:
+            hidden = decoder(tensors["inputs"], encoder_hidden_states=heard, use_cache=False)[0]
+            logits = asr.proj_out(hidden.flatten(0, 1)[tensors["positions"]])
+            loss += torch.nn.functional.cross_entropy(logits, tensors["labels"], reduction="sum")
         if loss < 0.3:
             return asr
         loss.backward()
@@ -116,12 +134,12 @@ def test_faster_whisper_writes_the_same_from_an_export_of_the_first_release(taug
 @pytest.mark.parametrize("taught", ["shrunken"], indirect=True)
 def test_a_short_window_is_checked_and_depends_on_each_clip_alone(taught, command):
     folder, out = taught.folder, taught.folder / "short"
-    convert = ("convert", folder / "export", "--to", "ct2", "--out", out, "--short-window")
-    convert += ("--check", folder / "clips.tsv")
+    options = ("--to", "ct2", "--out", out, "--short-window", "--check", folder / "clips.tsv")
     with pytest.raises(UserError, match="fails its check with a short window"):
-        command(*convert)  # This model has only ever heard the whole window.
+        command("convert", folder / "export", *options)  # It has only heard the whole window.
     assert not out.exists()
-    assert "Speechmill runs it with a short window" in command(*convert, "--limit", "1")
+    output = command("convert", folder / "any-window", *options)
+    assert "Speechmill runs it with a short window: CER 0.00%" in output
     assert call_of(out / "transcribe.py")(taught.clips[0], "or") == TEXTS[0]
 
     model = load_model(out, "whisper", None)
