@@ -1,6 +1,5 @@
 """A Whisper that was taught Odia, with added tokens, in `pipeline` and in faster-whisper."""
 
-import copy
 import math
 from dataclasses import replace
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ import torch
 from transformers import AutoProcessor, pipeline
 
 import speechmill
+from models.whisper.model import encode
 from speechmill.audio.reader import AudioReader
 from speechmill.base.errors import UserError
 from speechmill.batching.loader import Example
@@ -64,17 +64,9 @@ def taught(request, real_data, tmp_path_factory):
     return SimpleNamespace(folder=folder, clips=[example.audio for example in examples])
 
 
-def hear(encoder, mel, window_s):
-    encoder, frames = copy.deepcopy(encoder), 50 * window_s
-    encoder.config.max_source_positions = frames
-    positions = encoder.embed_positions.weight[:frames]
-    encoder.embed_positions = torch.nn.Embedding.from_pretrained(positions)
-    return encoder(mel[:, : 2 * frames].transpose(1, 2))[0]
-
-
 def teach(asr, tensors, windows_s):
     decoder = asr.requires_grad_(False).model.decoder
-    windows = [hear(asr.model.encoder, tensors["mel"], seconds) for seconds in windows_s]
+    windows = [encode(asr.model.encoder, tensors["mel"][:, : 100 * s]) for s in windows_s]
     is_small = asr.config.d_model == 32
     weights = [*decoder.parameters()] if is_small else [decoder.embed_tokens.weight]
     optimizer = torch.optim.Adam([w.requires_grad_() for w in weights], 0.02, fused=True)
