@@ -34,7 +34,8 @@ ENTRIES = [
 
 
 def real_peak(settings, measured, corpus, tokenizer):
-    """Of the model's making, and of an epoch of the plan, or two steps if that is shorter."""
+    """Of the model's making, and of enough epochs to reach a long run's peak: that comes when the
+    largest batch follows another in its step, and each epoch shuffles their order."""
     recipe = load_recipe(settings, tokenizer)
     plan = open_plan(settings, measured.sample.inputs, None)
     batches = Batches(corpus, recipe.collate, recipe.sample_rate)
@@ -42,7 +43,7 @@ def real_peak(settings, measured, corpus, tokenizer):
     def train():
         state = State(recipe, build_model(recipe), World())
         state.progress.step = 100  # No group is frozen any more.
-        for step in range(plan.steps_per_epoch + 1):
+        for step in range(8 * plan.steps_per_epoch):
             micros = {slot: batches[Request(rows, 0)] for slot, rows in enumerate(plan.step(step))}
             counts = Counter()
             for micro in micros.values():
