@@ -7,12 +7,14 @@ transformers, as they are imported and again at exit, are about a fifth of a sho
 import atexit
 import ctypes
 import gc
+import os
 import platform
 import re
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
+from threading import get_ident
 from typing import Any
 
 from speechmill.base.versions import STAGE_VERSIONS
@@ -26,6 +28,8 @@ _COMMAND = sys.orig_argv[-len(sys.argv) :]
 _IS_OWN_PROCESS = bool(_COMMAND and _OWN_PROGRAM.fullmatch(_COMMAND[0]))
 if _IS_OWN_PROCESS:
     gc.set_threshold(20_000)  # Python 3.11 starts a collection after 700 new objects.
+    if _COMMAND[0].startswith("stages/"):  # Pydantic would search every installed package for them.
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
 
 
 def end_quickly() -> None:
@@ -38,16 +42,17 @@ def large_imports(without: Collection[str] = ()) -> Iterator[None]:
     """Pauses the collector.
 
     `without` names optional packages that a library would import only because they are installed.
-    In Speechmill's own processes they seem absent within the block, unless already imported.
+    In Speechmill's own processes they seem absent to this block's thread, unless already imported.
     The library may remember that, so hide only what it is never asked to use in the same process.
     """
 
     class Finder(PathFinder):
         @classmethod
         def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
-            return None if name in without else super().find_spec(name, path, target)
+            is_hidden = name in without and get_ident() == thread
+            return None if is_hidden else super().find_spec(name, path, target)
 
-    was_on, modules = gc.isenabled(), len(sys.modules)
+    was_on, modules, thread = gc.isenabled(), len(sys.modules), get_ident()
     gc.disable()
     if _IS_OWN_PROCESS and without:
         _replace_finder(PathFinder, Finder)

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from speechmill.base.errors import UserError
 from speechmill.base.files import fingerprint, remove, sha256_file
 from speechmill.base.progress import note, progress
+from speechmill.base.startup import large_imports
 from speechmill.corpus.rows import audio_files_of, audio_stamp, fingerprint_of
 from speechmill.corpus.store import Utterance
 from speechmill.inference.chunks import POSITION, WINDOW, Chunk, plan_chunks, with_position
@@ -117,7 +118,8 @@ def run_pass_on_sets(
     if done := total - work.rows:
         note(f"{task.label}: {done:,} of {total:,} utterances were done before.")
     if work.parts:
-        from speechmill.inference.ranks import run_work  # PyTorch is slow to import.
+        with large_imports():
+            from speechmill.inference.ranks import run_work  # PyTorch is slow to import.
 
         with progress(task.label, total, done=done) as advance:
             run_work(work, advance)

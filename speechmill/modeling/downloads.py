@@ -3,7 +3,6 @@
 from speechmill.base.errors import UserError
 from speechmill.base.files import sha256_file
 from speechmill.base.paths import ROOT
-from speechmill.modeling.judge import fetch_judge
 from speechmill.modeling.pretrained import ALL_FILES, fetch_pretrained, fingerprint_pretrained
 from speechmill.params.entry import ModelSettings
 from speechmill.params.recipes import import_from, recipe_folder
@@ -35,4 +34,6 @@ def fetch_downloads(entry: ModelSettings) -> None:
     for key, (name, files) in _named(entry).items():
         fetch_pretrained(name, files, key)
     if entry.evaluate.asr:
+        from speechmill.modeling.judge import fetch_judge  # Arrow is slow to import.
+
         fetch_judge(entry.evaluate)

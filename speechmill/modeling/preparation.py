@@ -85,9 +85,11 @@ def preparation_class(name: str) -> type[Preparation]:
 def class_in(folder: Path, module_name: str, base: type) -> Any:
     """The subclass of `base` that a recipe's module defines."""
     require_extra(folder, "recipe")
-    if module_name == "recipe" and folder in recipe_folders(None).values():
+    is_library_model = module_name == "recipe" and folder in recipe_folders(None).values()
+    if is_library_model:
         _import_transformers()
-    module = import_from(folder, module_name)
+    with large_imports(without=["boto3"] if is_library_model else ()):  # For SageMaker.
+        module = import_from(folder, module_name)
     found = [
         value
         for value in vars(module).values()

@@ -362,11 +362,13 @@ def _opened() -> Iterator[Any]:
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     database, uri = tracking_store.own_database(), tracking_store.tracking_uri()
     with FileLock(tracking_store.home() / "data" / "mlflow.lock"):
-        if database and not database.exists():
-            _create_database(database)
-        if database:
-            tracking_store.follow_move(database)
-        yield MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+        with large_imports(without=["pygments"]):  # SQLAlchemy, and Alembic with its error pages.
+            if database and not database.exists():
+                _create_database(database)
+            if database:
+                tracking_store.follow_move(database)
+            client = MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+        yield client
 
 
 def _create_database(database: Path) -> None:

@@ -77,3 +77,19 @@ def test_arrow_still_converts_to_pandas_and_back_after_pandas_was_hidden(run, tm
     (tmp_path / "stages").mkdir()
     (tmp_path / "stages/clean.py").write_text(ARROW)
     assert run(sys.executable, "stages/clean.py", cwd=tmp_path).stdout == "[1, 2]\n"
+
+
+OTHER_THREAD = """
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from speechmill.base.startup import large_imports
+
+with large_imports(without=["boto3"]), ThreadPoolExecutor(1) as pool:
+    print(bool(find_spec("boto3")), bool(pool.submit(find_spec, "boto3").result()))
+"""
+
+
+def test_another_thread_still_finds_a_hidden_package(run, tmp_path):
+    (tmp_path / "stages").mkdir()
+    (tmp_path / "stages/train.py").write_text(OTHER_THREAD)
+    assert run(sys.executable, "stages/train.py", cwd=tmp_path).stdout == "False True\n"
