@@ -133,7 +133,7 @@ def nearest_root() -> Path | None:
 
 @cache
 def _note_unused_recipes(root: Path) -> None:
-    if any(root.glob("models/*/recipe.py")) and not root.samefile(template()):
+    if any(root.glob("models/*/recipe.py")) and not is_clone(root):
         note(
             f"The recipes in {root / 'models'} are not used, since that project has not run here. "
             "If it is yours, run `speechmill status` in it once."
@@ -170,3 +170,8 @@ def template() -> Path:
     """The project files that ship with the library: in the wheel, or around it in a checkout."""
     package = Path(__file__).parents[1]
     return package / "template" if (package / "template").is_dir() else package.parent
+
+
+def is_clone(root: Path) -> bool:
+    """Whether the project is a clone of Speechmill, whose `models/` is then the library's."""
+    return root.samefile(template())

@@ -16,7 +16,7 @@ from ruamel.yaml import YAML
 
 from speechmill.base.errors import UserError
 from speechmill.base.files import atomic_output, read_json, remove
-from speechmill.base.paths import ROOT, template
+from speechmill.base.paths import ROOT, is_clone, template
 from speechmill.migrations.imports import missing_names, rewrite_imports
 from speechmill.params.recipes import hash_text
 from speechmill.params.yaml_files import read_yaml
@@ -67,7 +67,7 @@ def is_unedited(file: Path) -> bool:
 def plan_files() -> FileChanges:
     """Changes nothing, and refuses a project whose own files would be lost or would break."""
     changes = FileChanges()
-    if ROOT.samefile(template()):  # A clone of Speechmill, which git brings up to date.
+    if is_clone(ROOT):  # Git brings it up to date.
         return changes
     changes.texts[_GRAPH] = _graph()
     for name in _IGNORE_FILES:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from speechmill.base.errors import UserError, did_you_mean
-from speechmill.base.paths import template
+from speechmill.base.paths import is_clone
 from speechmill.base.record import editing_record, read_record
 from speechmill.params.recipes import hash_text, recipe_folder
 from speechmill.params.yaml_files import read_yaml
@@ -45,6 +45,6 @@ def _is_users(file: Path, root: Path | None) -> bool:
     if root is None or not file.absolute().is_relative_to((root / "models").absolute()):
         return False
     ejected = read_record(root).ejected
-    if root.samefile(template()) and file.parent.name not in ejected:
+    if is_clone(root) and file.parent.name not in ejected:
         return False
     return hash_text(file.read_bytes()) != ejected.get(file.parent.name, {}).get(file.name)

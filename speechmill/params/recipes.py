@@ -10,7 +10,7 @@ from types import ModuleType
 
 from speechmill.base.errors import UserError, did_you_mean
 from speechmill.base.files import fingerprint
-from speechmill.base.paths import template
+from speechmill.base.paths import is_clone, template
 from speechmill.base.record import read_record
 from speechmill.base.startup import large_imports
 
@@ -41,7 +41,7 @@ def edited_files(name: str, root: Path) -> dict[str, str]:
     folder, ejected = recipe_folder(name, root, "recipe"), read_record(root).ejected
     # In a clone of Speechmill, `models/` is the library's until a recipe is ejected.
     is_in_library = folder.parent.samefile(template() / "models")
-    if is_in_library and not (name in ejected and root.samefile(template())):
+    if is_in_library and not (name in ejected and is_clone(root)):
         return {}
     copied = {file: digest for file, digest in ejected.get(name, {}).items() if file[-3:] == ".py"}
     now = hash_files(folder, "*.py")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from speechmill.base.errors import UserError
 from speechmill.base.files import atomic_output
-from speechmill.base.paths import template, trust_project
+from speechmill.base.paths import is_clone, trust_project
 from speechmill.base.record import editing_record
 from speechmill.params.recipes import hash_files, recipe_folder
 
@@ -14,7 +14,7 @@ def eject_recipe(root: Path, name: str) -> None:
     """It starts no run over, since the record of the copied files tells them from later edits."""
     source, target = recipe_folder(name, None, "RECIPE"), root / "models" / name
     trust_project(root)
-    if root.samefile(template()):  # In a clone the files are there, and may be edited already.
+    if is_clone(root):  # In a clone the files are there, and may be edited already.
         with editing_record(root) as record:
             record.ejected.setdefault(name, {})
         return
