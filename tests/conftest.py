@@ -36,6 +36,10 @@ if find_spec("omnivoice"):
 for name in list(os.environ):
     if name.startswith("R2_") or name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL"):
         del os.environ[name]
+# Or each of hundreds of processes would compile the library, the recipes and old releases anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+gc.set_threshold(20_000)  # As in Speechmill's own processes.
 
 pytest.register_assert_rewrite("tests.models.contract")
 pytest_plugins = ["tests.browser", "tests.projects", "tests.first_release"]
@@ -48,8 +52,20 @@ def pytest_addoption(parser):
     parser.addoption("--accuracy", action="store_true", help="also run the tests of that marker")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # What the tests import stays, so there is little to collect.
+    try:
+        return (yield)
+    finally:
+        gc.freeze()  # Or each full collection walks through all of it.
+        gc.enable()
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if _has_shared_fixture(item) and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
         store = getattr(item, "callspec", None) and item.callspec.params.get("store")
         if "s3" in item.fixturenames or store == "r2":
             item.add_marker(pytest.mark.s3)
@@ -61,8 +77,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs omnivoice; .ci/omnivoice runs it"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or each full collection walks through all that the tests imported.
+def _has_shared_fixture(item):
+    """One of its own file's, which each of xdist's workers would otherwise build for itself."""
+    fixtures = item._fixtureinfo.name2fixturedefs.values()
+    return any(definitions[-1].scope in ("module", "class") for definitions in fixtures)
 
 
 @pytest.fixture(scope="session")

@@ -1,17 +1,14 @@
 """Earlier releases' own code, from this repository's history."""
 
-import compileall
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 
-from tests.projects import Project
+from tests.projects import QUICK_START, Project
 
 COMMIT, LATEST = "53fe4cc", "3629754"
 
@@ -36,9 +33,8 @@ def _unpack(commit, root):
     archive = subprocess.run(["git", "archive", commit], cwd=checkout, capture_output=True)
     if archive.returncode:
         pytest.skip(f"The clone lacks the commit {commit}: git fetch --unshallow")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        tar.extractall(root, filter="data")
-    compileall.compile_dir(root / "speechmill", quiet=1)
+    subprocess.run(["tar", "-xf", "-"], input=archive.stdout, cwd=root, check=True)
+    (root / "sitecustomize.py").write_text(QUICK_START)
     return Release(root)
 
 

@@ -46,6 +46,8 @@ SMALL = {
     },
 }
 ROWS = {"train": 12, "dev": 2, "test": 2}  # Of Hindi, and of English.
+# For programs that are not today's Speechmill, which does the same: see base/startup.py.
+QUICK_START = "import atexit, gc; gc.set_threshold(100_000); atexit.register(gc.freeze)\n"
 
 
 class Project:

@@ -13,6 +13,7 @@ from speechmill.corpus.reading.locate import file_stamp
 from speechmill.corpus.settings import CorpusSettings
 from speechmill.corpus.store import Corpus
 
+pytestmark = pytest.mark.slow
 SHARDS, ROWS = 120, 3
 SOURCES = [{"path": "shards/*.parquet", "language": "en"}]
 
@@ -35,12 +36,12 @@ class Shards:
             }
             for member, _ in members
         ]
-        file = self.root / self._write(f"shards/{name}.parquet", rows)
-        while file_stamp(file.stat()) is None:  # Too fresh to be remembered.
-            pass
+        self._newest = self.root / self._write(f"shards/{name}.parquet", rows)
 
     def build(self, *, cached=True, **options):
         """Every file that DVC would store, by its path."""
+        while file_stamp(self._newest.stat()) is None:  # Too fresh to be remembered.
+            pass
         self.read.clear()
         data, cache = self.root / "data", self.root / "cache" if cached else None
         shutil.rmtree(data, ignore_errors=True)

@@ -63,7 +63,8 @@ def download(real_data, folder, pattern):
     for shard in (real_data / "digits").glob("*.tar"):
         with tarfile.open(shard) as tar:
             members = [member for member in tar if re.search(pattern, member.name)]
-            tar.extractall(folder / "fsdd/recordings", members, filter="data")
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Not in Python 3.11.2.
+            tar.extractall(folder / "fsdd/recordings", members)
 
 
 @pytest.fixture(scope="module")

@@ -29,10 +29,10 @@ from speechmill.modeling.round_trip import RoundTrip
 from speechmill.params.entry import EvaluateSettings
 from tests.models.contract import Contract, cases, make_ready, overfit, preloaded
 from tests.models.opened import export_of, open_export, open_recipe
-from tests.projects import SMALL
+from tests.projects import QUICK_START, SMALL
 
 pytestmark = pytest.mark.slow
-STOCK = """
+STOCK = f"""{QUICK_START}
 import json, pickle, runpy, sys
 case, export = sys.argv[1:]
 with open("clips.pickle", "rb") as clips:

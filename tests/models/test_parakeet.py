@@ -23,7 +23,8 @@ from speechmill.params.entry import resolve_entry
 from speechmill.recipe import load_recipe, recipe_class
 from speechmill.training.model import build_model, group_members, merge_lora, tune_blocks
 
-pytestmark = pytest.mark.slow  # NeMo's import alone is.
+# NeMo's import alone is slow, so one worker runs all the tests that need it.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("parakeet")]
 ENCODER = {"layers": 2, "width": 16, "heads": 2, "expansion": 1}
 SMALL = {
     "mel_bins": 16,

@@ -26,6 +26,7 @@ from tests.models.test_parakeet import (
 )
 from tests.training.test_cuda import HostReads
 
+pytestmark = pytest.mark.xdist_group("parakeet")
 USUAL = ["hi", "bn", "ta", "te", "mr", "gu", "kn", "ml", "pa", "or", "as", "en"]
 SHAPE = {"mel_bins": 24, "encoder": ENCODER | {"scale_input": True}, "joint_width": 12}
 
