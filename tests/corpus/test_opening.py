@@ -26,6 +26,7 @@ def opened(tmp_path, write, clip):
     return opened
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "name", "content"),
     [

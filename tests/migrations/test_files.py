@@ -16,6 +16,7 @@ from speechmill.project.init import PROJECT_FILES
 from speechmill.project.inputs import MODEL_STAGES, settings_of
 from speechmill.training.launch.runs import sole_run
 
+pytestmark = pytest.mark.slow
 OWN_STAGE = "  mine:\n    cmd: python stages/mine.py  # Mine.\n"
 
 

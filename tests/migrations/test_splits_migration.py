@@ -50,6 +50,7 @@ def splits_now(root):
     return pl.read_parquet(root / "data/corpus/kept")["split"].to_list()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_listed", [10, 1000])
 def test_hashed_splits_are_kept_and_then_follow_the_audio(root, monkeypatch, most_listed):
     monkeypatch.setattr(migration, "_MOST_LISTED", most_listed)

@@ -16,6 +16,7 @@ from speechmill.params.entry import resolve_entry
 from speechmill.recipe import load_recipe, recipe_class
 from tests.models.test_cohere import released  # noqa: F401
 
+pytestmark = pytest.mark.slow
 HEAD = "log_softmax.mlp.layer0.weight"
 EMBEDDING = "transf_decoder._embedding.token_embedding.weight"
 TEXTS = {"hi": ["एक दो तीन", "दो"]}

@@ -245,6 +245,7 @@ def test_the_stage_counts_and_names_such_transcripts_and_the_sentences_left_out(
     assert "language_model.text: extra.txt is not a file" in f"{refused.value}{capsys.readouterr()}"
 
 
+@pytest.mark.slow
 def test_the_language_model_is_that_of_a_text_without_dev_and_test_sentences(project):
     rows = pq.read_table(project.root / "demo/small.parquet").to_pylist()
     dev, test = (

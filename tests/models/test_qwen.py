@@ -173,6 +173,7 @@ def test_of_a_short_and_a_long_clip_only_target_and_end_carry_labels(project, mo
         assert last + 1 == planned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["hf", "original"])
 def test_either_layout_gives_the_stock_models_loss_and_exports_for_it(project, released, layout):
     keys = {"pretrained": str(released / layout), "tokenizer.new_tokens": 0}
@@ -206,6 +207,7 @@ def test_either_layout_gives_the_stock_models_loss_and_exports_for_it(project, r
     assert recipe.load(released / layout, CPU).transcribe([clip], ["de"]) == [said] != [""]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["hf", "original"])
 def test_fine_tuning_adds_a_script_and_keeps_old_ids_and_embeddings(project, released, layout):
     recipe, examples = open_recipe(use_case(project, "qwen", pretrained=str(released / layout)))

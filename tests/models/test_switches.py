@@ -9,6 +9,8 @@ from speechmill.recipe import load_recipe
 from speechmill.training.model import build_model, merge_lora
 from tests.models.opened import open_recipe, use_case
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=["qwen", "whisper"])
 def opened(request, prepared, tmp_path_factory):

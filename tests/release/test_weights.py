@@ -34,6 +34,7 @@ def as_the_first_release_wrote_it(store, version):
     assert store.swap(key, stored, json.dumps(manifest).encode())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_old", [False, True])
 def test_rolled_back_weights_stay_out_however_they_are_packed(store, tmp_path, is_old):
     good, bad = (release(store, export(tmp_path / str(seed), seed)).live for seed in (1, 2))

@@ -5,6 +5,7 @@ import pytest
 from speechmill.corpus.check import check
 from speechmill.corpus.settings import CorpusSettings
 
+pytestmark = pytest.mark.slow
 # The words, and the paths, that lie on more than one line.
 BROKEN = """(() => {
   const broken = [], texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);

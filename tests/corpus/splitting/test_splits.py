@@ -63,6 +63,7 @@ def in_two_splits(rows, splits, key):
     return [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     st.lists(
@@ -94,6 +95,7 @@ def test_no_row_moves_and_no_recording_is_divided_as_the_corpus_grows(additions,
         before = splits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared_speakers", [True, False])
 def test_twelve_languages_of_fifteen_speakers_all_get_dev_and_test_speakers(shared_speakers):
     rows = [r for c in LANGUAGES for r in people(150, 15, c, prefix="s" if shared_speakers else c)]

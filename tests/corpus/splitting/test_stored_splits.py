@@ -17,6 +17,7 @@ from speechmill.corpus.settings import CorpusSettings
 from speechmill.corpus.splitting.stored_splits import merge_copies
 from speechmill.stages import clean, index
 
+pytestmark = pytest.mark.slow
 SHARES = {"dev_share": 0.2, "test_share": 0.2, "split_method": "stored", "workers": 1}
 
 
@@ -202,7 +203,6 @@ def test_a_damaged_file_is_not_taken_for_an_empty_one(build, tmp_path):
         build("m.jsonl")
 
 
-@pytest.mark.slow
 def test_a_corpus_out_of_dvcs_run_cache_loses_no_split(new_project):
     root = new_project.root
     new_project.set("corpus", {"sources": ["*.jsonl"], **SHARES})

@@ -34,6 +34,7 @@ def written(write):
     return written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("layout", WITH_SPEAKERS + WITHOUT_SPEAKERS)
 def test_every_layout_gives_the_same_rows_and_samples(intake, written, tmp_path, layout, seed):
