@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The stages in dvc.yaml call `python`.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: run test test-quick lint constraints
+.PHONY: run test pytest test-quick lint constraints
 
 run: $(VENV)/.installed  ## Train, evaluate and publish what params.yaml names
 	$(BIN)/dvc repro
@@ -14,12 +14,14 @@ run: $(VENV)/.installed  ## Train, evaluate and publish what params.yaml names
 	@echo
 	@echo "For these commands, first: source $(BIN)/activate"
 
-test: lint  ## Every check that needs no root
-	$(BIN)/python -m compileall -q speechmill  # The tests start it hundreds of times.
+test: $(VENV)/.installed-dev  ## Every check that needs no root
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest  # mypy alone would leave a core idle.
+
+pytest: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not cluster"
 
 test-quick: $(VENV)/.installed-dev  ## About a minute
-	$(BIN)/pytest --numprocesses 2 -m "not slow and not cluster"
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow and not cluster"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
