@@ -77,7 +77,7 @@ def test_rows_put_in_front_do_not_make_the_rest_be_counted_again(count):
     count(texts[1000:])
     found, counted = count(texts)
     assert found == words
-    assert counted < 50_000
+    assert counted < 10_000
 
 
 def test_rows_of_one_size_are_still_cached_in_parts(count):
