@@ -76,12 +76,13 @@ def index(
         waiting = Shuffle(scratch / "waiting")
         for rows in chunks:
             chooser.add(rows.filter(pl.col("reason").is_null()))
-            waiting.add(rows, pl.col("position") // CHUNK_ROWS)
+            waiting.add(rows.drop(_TEXT), pl.col("position") // CHUNK_ROWS)
         chooser.decide().save(out / file_name(settings))
         writer = CorpusWriter(out, cleaned / "rejected")
         with progress("Writing the corpus", _row_count(cleaned)) as advance:
-            for number in waiting.groups():
-                writer.add(rows := chooser.apply(waiting.take(number)))
+            # Reading the text again is quicker than setting it aside.
+            for number, rows in enumerate(_chunks(cleaned, _TEXT)):
+                writer.add(chooser.apply(rows.drop("position").hstack(waiting.take(number))))
                 advance(len(rows))
     made = dict(sorted((+repairs).items()))
     return write_report(cleaned, out, settings, made, None if text_only else root, writer.finish())

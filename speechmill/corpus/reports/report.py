@@ -14,7 +14,7 @@ from speechmill.corpus.cleaning import decisions, filtering
 from speechmill.corpus.cleaning.clean import EXAMPLE_CHARS, EXAMPLES
 from speechmill.corpus.parts import read_part, read_together
 from speechmill.corpus.reports.html import write_html
-from speechmill.corpus.reports.overlap import shared_audio, shared_values
+from speechmill.corpus.reports.overlap import find_overlap
 from speechmill.corpus.schema import FORMAT_VERSION, SPLITS
 from speechmill.corpus.settings import CorpusSettings
 
@@ -61,11 +61,7 @@ def write_report(
         **totals,
         "by_source": first["by_source"],
         "passed_over": first["passed_over"],
-        "overlap": {
-            "speakers": shared_values(parts, "speaker"),
-            "sentences": shared_values(parts, "transcript"),
-            **({"recordings": shared_audio(parts, corpus, root)} if root else {}),
-        },
+        "overlap": find_overlap(parts, corpus, root),
         "reject_examples": examples,
         "repair_examples": first["repair_examples"],
     }
