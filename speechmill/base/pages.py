@@ -1,5 +1,6 @@
 """Renders a report as one page that needs no other file, script or network."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,15 @@ from speechmill.base.files import atomic_output
 
 def write_page(template: Path, out: Path, **values: Any) -> None:
     """Every value is escaped. A template can include "style.css.jinja"."""
+    page = _environment(template.parent).get_template(template.name).render(**values)
+    with atomic_output(out) as aside:
+        aside.write_text(page, encoding="utf-8")
+
+
+@cache  # It keeps the templates that it has compiled.
+def _environment(folder: Path) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([template.parent, Path(__file__).parent]),
+        loader=jinja2.FileSystemLoader([folder, Path(__file__).parent]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -20,9 +28,7 @@ def write_page(template: Path, out: Path, **values: Any) -> None:
     environment.filters["n"] = "{:,}".format
     environment.filters["percent"] = "{:.1%}".format
     environment.filters["duration"] = _duration
-    page = environment.get_template(template.name).render(**values)
-    with atomic_output(out) as aside:
-        aside.write_text(page, encoding="utf-8")
+    return environment
 
 
 def _duration(hours: float) -> str:

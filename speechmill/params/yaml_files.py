@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,11 @@ def read_yaml(path: Path) -> Any:
     if pasted := re.search(rb"^[ -]*(\w+:)?\xc2\xa0", data, re.MULTILINE):
         line = data.count(b"\n", 0, pasted.end()) + 1
         raise UserError(f"{path}, line {line}: replace the no-break space with a plain one.")
+    return deepcopy(_parse(data, path))
+
+
+@lru_cache(maxsize=32)  # Entries share presets, and the parser is slow.
+def _parse(data: bytes, path: Path) -> Any:
     try:
         _check_size(YAML(typ="safe", pure=True).parse(data), path)
         return YAML(typ="safe", pure=True).load(data)
