@@ -45,6 +45,13 @@ class Preparation(ABC):
         again when a `*.safetensors` file in the folder changes.
         """
 
+    @classmethod  # noqa: B027
+    def study_corpus(cls, settings: ModelSettings, corpus: Corpus, out: Path) -> None:
+        """Adds to the tokenizer's folder what the recipe takes from all rows, such as speakers.
+
+        After a warm start, `out` already holds the release's files.
+        """
+
     @classmethod
     def write_language_model(
         cls,

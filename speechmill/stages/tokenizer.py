@@ -38,6 +38,7 @@ def run(params: Params, name: str) -> None:
             fitted = recipe.fit_to_corpus(model, longest_s=longest_s)
             recipe.write_tokenizer(fitted, texts, out).save(out)
             recipe.study_audio(fitted, read, out)
+        recipe.study_corpus(model, corpus, out)
         coverage = describe_coverage(load_tokenizer(out), texts)
         scored = scored_utterances(corpus, params.corpus, ROOT, CACHE)
         left_out = recipe.write_language_model(model, texts, scored, out)

@@ -40,6 +40,7 @@ def write_tokenizer(model: StandIn, corpus: Corpus, out: Path, *, is_larger: boo
     out.mkdir(parents=True)
     recipe.write_tokenizer(fitted, sample_transcripts(corpus, "train", most), out).save(out)
     recipe.study_audio(fitted, read, out)
+    recipe.study_corpus(fitted, corpus, out)
     is_learnt = not model.settings.pretrained
     if size := model.vocabulary or (is_larger and is_learnt and settings.tokenizer.vocab_size):
         fill_vocabulary(out, size)
