@@ -9,10 +9,12 @@ from transformers import (
     CohereAsrFeatureExtractor,
     CohereAsrForConditionalGeneration,
 )
+from transformers.models.parakeet.modeling_parakeet import ParakeetEncoderModelOutput
 
 from speechmill.audio.features import LogMel, length_mask, spec_augment
+from speechmill.modeling.frozen import conformer_front, conformer_layers, split_layers
 from speechmill.modeling.losses import causal_mask, cross_entropy, ctc_loss
-from speechmill.params.training import SpecAugmentSettings
+from speechmill.params.entry import ModelSettings
 
 from .options import Options
 
@@ -92,22 +94,37 @@ class ModelWithLoss(nn.Module):
         asr: Any,  # A CohereAsrForConditionalGeneration.
         mel: LogMel,
         options: Options,
-        masks: SpecAugmentSettings,
+        settings: ModelSettings,
     ) -> None:
         super().__init__()
         self.asr, self.mel = asr, mel
         _share_positions(asr.model.encoder)
         asr.model.encoder.subsampling.layers[0].register_forward_pre_hook(_channels_last)
-        self.label_smoothing, self.masks = options.label_smoothing, masks.model_dump()
+        self.label_smoothing = options.label_smoothing
+        self.masks = settings.train.spec_augment.model_dump()
+        self.top_layers = settings.train.top_layers
         width = asr.config.encoder_config.hidden_size
         self.ctc = nn.Linear(width, asr.config.vocab_size) if options.ctc_weight else None
 
+    def frozen_output(self, audio: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
+        encoder = self.asr.model.encoder
+        states, frames = conformer_front(encoder, *self.mel(audio, samples))
+        frozen, _ = split_layers(encoder.layers, self.top_layers)
+        return conformer_layers(encoder, frozen, states, frames), frames
+
     def encode(self, audio: Tensor, lengths: Tensor) -> Any:
-        """`audio` is [batch, samples], or precomputed [batch, frames, mels]."""
-        mel, frames = self.mel(audio, lengths) if audio.ndim == 2 else (audio.float(), lengths)
+        """`audio` is [batch, samples], or stored: [batch, frames, mels or width]."""
+        encoder, is_split = self.asr.model.encoder, self.top_layers is not None
+        front = self.frozen_output if is_split else self.mel
+        states, frames = front(audio, lengths) if audio.ndim == 2 else (audio.float(), lengths)
         if self.training:
-            mel = spec_augment(mel, frames, **self.masks)
-        return self.asr.model.encoder(mel, attention_mask=length_mask(frames, mel.shape[1]))
+            states = spec_augment(states, frames, **self.masks)
+        mask: Any = length_mask(frames, states.shape[1])
+        if not is_split:
+            return encoder(states, attention_mask=mask)
+        _, trained = split_layers(encoder.layers, self.top_layers)
+        states = conformer_layers(encoder, trained, states, frames)
+        return ParakeetEncoderModelOutput(last_hidden_state=states, attention_mask=mask.int())
 
     def forward(
         self,

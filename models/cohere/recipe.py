@@ -18,6 +18,7 @@ from transformers.models.cohere_asr.processing_cohere_asr import LANGUAGES
 
 from speechmill.base.files import read_json
 from speechmill.modeling.collation import encode_transcripts, pad_rows
+from speechmill.modeling.frozen import split_layers
 from speechmill.modeling.losses import collate_ctc, collate_labels
 from speechmill.modeling.pretrained import fetch_pretrained, read_pretrained
 from speechmill.modeling.recipe import require_attention
@@ -74,6 +75,8 @@ class Cohere(CohereTokenizer, SpeechToText):
         return Batch(tensors, counts)
 
     def _pad_audio(self, clips: Sequence[np.ndarray]) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.stores_frozen and clips[0].ndim == 2:
+            return pad_rows(clips, 2)
         if any(clip.ndim == 2 for clip in clips):
             rows = [clip if clip.ndim == 2 else self.features(clip) for clip in clips]
             # The STFT gives one frame more.
@@ -106,7 +109,7 @@ class Cohere(CohereTokenizer, SpeechToText):
             initialise(asr)
         asr.set_attn_implementation(train.attention)
         asr.generation_config = GenerationConfig(**tokens)
-        return ModelWithLoss(asr, log_mel(self._extractor), self._options, train.spec_augment)
+        return ModelWithLoss(asr, log_mel(self._extractor), self._options, self.settings)
 
     def loss_weights(self, step: int) -> Mapping[str, float]:
         return {"ctc": self._options.ctc_weight}
@@ -123,6 +126,15 @@ class Cohere(CohereTokenizer, SpeechToText):
 
     def blocks(self, model: Any) -> Sequence[nn.Module]:
         return [*model.asr.model.encoder.layers, *model.asr.model.decoder.layers]
+
+    def frozen_layers(self, model: Any) -> Sequence[nn.Module]:
+        encoder = model.asr.model.encoder
+        return [encoder.subsampling, *split_layers(encoder.layers, model.top_layers)[0]]
+
+    def frozen_output(
+        self, model: Any, tensors: Mapping[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return model.frozen_output(tensors["audio"], tensors["lengths"])
 
     def predict(self, model: Any, tensors: Mapping[str, torch.Tensor]) -> list[str]:
         encoded = model.encode(tensors["audio"], tensors["lengths"])

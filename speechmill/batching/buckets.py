@@ -11,6 +11,7 @@ from speechmill.batching.inputs import plan_inputs
 from speechmill.batching.plan import Plan, PlanInputs, ProbedSizes
 from speechmill.batching.probed import read_probed_sizes, write_probed_sizes
 from speechmill.batching.settings import BatchSettings
+from speechmill.batching.subset import beyond_max_hours
 from speechmill.corpus.sampling import evenly
 from speechmill.corpus.store import Corpus
 from speechmill.text.tokenizers import Measure
@@ -35,6 +36,7 @@ def write_buckets(
     for key in ("max_sequence", "max_duration_s"):  # The model has limits of its own.
         lowest = min(filter(None, (getattr(settings, key), getattr(measure, key))), default=None)
         settings = settings.model_copy(update={key: lowest})
+    undrawn = beyond_max_hours(corpus, settings.max_hours)
 
     def gather(
         split: str, settings: BatchSettings, limit: int | None
@@ -48,7 +50,7 @@ def write_buckets(
             tokens_per_second=measure.tokens_per_second,
             limit=limit,
             fit=fit,
-            dropped=dropped if split == "train" else None,
+            dropped=undrawn | dropped if split == "train" and dropped is not None else undrawn,
         )
 
     train, left_out = gather("train", settings, limit)

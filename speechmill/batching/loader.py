@@ -112,12 +112,17 @@ class Batches(Dataset[MicroBatch]):
         return MicroBatch(request, batch, [e.utterance for e in examples], unreadable)
 
     def _read(self, utterance: Utterance) -> np.ndarray:
-        stored = self._features.read(utterance.row) if self._features else None
-        return self._reader.read(*utterance.clip) if stored is None else stored
+        if self._features and (stored := self._features.read(utterance.row)) is not None:
+            return stored
+        waveform = self._reader.read(*utterance.clip)
+        if self._features and self._features.replace_audio:
+            raise AudioError("it could not be read when the `features` stage ran.")
+        return waveform
 
     def _silence(self) -> Example:
         (model,) = self.corpus.utterances(np.zeros(1, np.int64))
-        silence = np.zeros(self._reader.sample_rate, np.float32)
+        stored = self._features.first() if self._features and self._features.replace_audio else None
+        silence = np.zeros(self._reader.sample_rate, np.float32) if stored is None else stored
         return Example(replace(model, transcript=model.transcript[:1], duration_s=1.0), silence)
 
 

@@ -25,6 +25,7 @@ class BatchSettings(Settings):
     max_sequence: PositiveInt | None = None  # Tokens of one utterance.
     min_duration_s: PositiveFloat | None = None  # Of one utterance, within the corpus's limits.
     max_duration_s: PositiveFloat | None = None
+    max_hours: PositiveFloat | None = added(None)  # Of training audio, drawn at random.
     # Upper edges in seconds, which no batch crosses.
     buckets: tuple[PositiveFloat, ...] = ()
     # Utterances in a batch: one number, or one for each bucket.

@@ -24,8 +24,9 @@ def write_index(folder: Path, places: np.ndarray) -> None:
 class FeatureShards:
     """Memory-mapped, so that the loader's workers share one copy."""
 
-    def __init__(self, folder: Path) -> None:
-        folder = folder.absolute()
+    def __init__(self, folder: Path, *, replace_audio: bool = False) -> None:
+        """With `replace_audio`, a waveform cannot stand in for features that are missing."""
+        folder, self.replace_audio = folder.absolute(), replace_audio
         read_json(folder / "features.json", format_version=_FORMAT_VERSION)
         self._places = np.load(folder / "places.npy", mmap_mode="r")
         self._shard = lru_cache(64)(lambda n: np.load(shard_path(folder, n), mmap_mode="r"))
@@ -33,3 +34,6 @@ class FeatureShards:
     def read(self, row: int) -> np.ndarray | None:
         shard, start, frames = self._places[row].tolist()
         return np.array(self._shard(shard)[start : start + frames]) if frames else None
+
+    def first(self) -> np.ndarray | None:
+        return self.read(int((self._places["frames"] > 0).argmax()))

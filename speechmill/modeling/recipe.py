@@ -34,6 +34,8 @@ class Recipe(Preparation):
     def __init__(self, settings: ModelSettings, tokenizer: Path) -> None:
         """`tokenizer` is the folder that `write_tokenizer` filled."""
         self.settings = settings
+        # If so, every example's audio in training is what `frozen_output` gave.
+        self.stores_frozen = settings.stores_frozen
 
     def features(self, waveform: np.ndarray) -> np.ndarray:
         """[frames, width] for the `features` stage to store, and `collate` to get as audio."""
@@ -64,6 +66,22 @@ class Recipe(Preparation):
     @abstractmethod
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         """The repeated layers: the units of sharding, activation checkpointing and compiling."""
+
+    def frozen_layers(self, model: nn.Module) -> Sequence[nn.Module]:
+        """The front end, and the encoder's layers under `train.top_layers`. All are pretrained."""
+        raise UserError(
+            f"train.top_layers: the {self.settings.recipe} recipe does not support this. Set it "
+            "to null, and freeze layers with train.groups."
+        )
+
+    def frozen_output(
+        self, model: nn.Module, tensors: Mapping[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """[batch, frames, width] and each clip's frames, from a batch collated from waveforms."""
+        raise UserError(
+            f"features.precompute: the {self.settings.recipe} recipe cannot store the output of "
+            "frozen layers. Set it to false."
+        )
 
     def check(self, dev: DevSet) -> None:
         """Raises before training for what would make `answers` fail."""

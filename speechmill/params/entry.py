@@ -77,11 +77,23 @@ class ModelSettings(Settings):
     evaluate: EvaluateSettings = EvaluateSettings()
     convert: ConvertSettings = added(ConvertSettings())
 
+    @property
+    def stores_frozen(self) -> bool:
+        """Whether its stored features are the output of the frozen layers."""
+        return self.features.precompute and self.train.top_layers is not None
+
+    def running_frozen(self) -> Self:
+        """The same run with the frozen layers in each step, as a stand-in clip needs."""
+        changed = {"features": FeatureSettings()} if self.stores_frozen else {}
+        return self.model_copy(update=changed)
+
 
 def shape_of(entry: ModelSettings) -> dict[str, Any]:
     """The settings that two runs must share for one to start from the other's weights."""
     values = entry.model_dump(mode="json")
     shape = {key: values[key] for key in ("recipe", "pretrained", "model", "tokenizer")}
+    if entry.train.top_layers is not None:
+        shape["train.top_layers"] = entry.train.top_layers
     return {**shape, "train.lora": values["train"]["lora"]}
 
 
@@ -131,6 +143,11 @@ def _allow_for_augmenting(entry: ModelSettings, folder: Path, where: str) -> Mod
 def _check_against_recipe(entry: ModelSettings, folder: Path, where: str) -> None:
     if entry.batch.pack and not getattr(import_from(folder, "options"), "PACKS", False):
         raise UserError(f"{where}.batch.pack: the {entry.recipe} recipe cannot pack sequences.")
+    if entry.train.top_layers is not None and (speaks(folder) or not entry.pretrained):
+        raise UserError(
+            f"{where}.train.top_layers freezes the rest of a pretrained speech recogniser's "
+            "encoder. Name one in `pretrained`, or set top_layers to null."
+        )
     if speaks(folder) and not entry.evaluate.asr:
         raise UserError(
             f"{where}.evaluate.asr: a text-to-speech model needs a judge. Name a speech "

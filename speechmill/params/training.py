@@ -113,6 +113,7 @@ class Learning(Settings):
     weight_decay: float = Field(0.01, ge=0)
     clip_norm: PositiveFloat | None = 1.0
     groups: dict[str, GroupSettings] = {}
+    top_layers: NonNegativeInt | None = added(None)  # Of the encoder. Those under them are frozen.
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
     tf32: bool = True

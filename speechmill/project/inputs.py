@@ -48,11 +48,13 @@ def settings_of(params: Params, stage: str, name: str | None = None) -> dict[str
     entry = params.model(name)
     values = entry.model_dump(mode="json")
     train = values.pop("train")
+    given = train | values["batch"]
+    stored = {key: given[key] for key in ("top_layers", "max_hours") if key in given}
     by_stage = {
         "pin": shape_of(entry) if entry.train.warm_start else {},
         "tokenizer": {key: values[key] for key in ("model", "tokenizer")},
         "lengths": {},
-        "features": {"model": values["model"]} if entry.features.precompute else {},
+        "features": {"model": values["model"], **stored} if entry.features.precompute else {},
         "probe": _decides_memory(params, name) if entry.batch.auto else {},
         "bucket": {
             "batch": values["batch"],
@@ -79,7 +81,7 @@ def _test_sets(params: Params) -> dict[str, Any]:
 def _decides_memory(params: Params, name: str) -> dict[str, Any]:
     entry = params.model(name)
     train = "optimizer groups precision ema_decay lora dropout spec_augment micro_batches device"
-    train += " strategy activation_checkpointing attention"
+    train += " strategy activation_checkpointing attention top_layers"
     batch = "memory_gb max_seconds max_utterances max_tokens max_sequence buckets size"
     batch += " max_duration_s"
     keys: Any = {"model": True, "features": True}

@@ -20,9 +20,12 @@ def run(params: Params, name: str) -> None:
         inputs = read_json(inputs_path("features", name))
         # Not the corpus's audio: each shard is cached by its own.
         key = {part: inputs.get(part) for part in ("settings", "pretrained", "edits")}
+        if model.stores_frozen:  # Their output shows which settings matter: see `write_features`.
+            key["settings"] = None
         key["recipe"], key["version"] = model.recipe, STAGE_VERSIONS["features"]
         key["fitted"] = [*map(sha256_file, sorted(paths.tokenizer.glob("*.safetensors")))]
-        count = params.corpus.workers or default_workers(model, paths.tokenizer)
+        given = None if model.stores_frozen else params.corpus.workers  # Each would hold the model.
+        count = given or default_workers(model, paths.tokenizer)
         with Workers(count, params.corpus.dask_address) as workers:
             write_features(
                 Corpus.open(CORPUS, root=ROOT, cache=CACHE),

@@ -1,6 +1,6 @@
 """Running averages beside the weights: their EMA, and BatchNorm's statistics."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -13,10 +13,10 @@ from speechmill.training.world import World
 class Ema:
     """An fp32 average of all that training changes, sharded as the model is."""
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
+    def __init__(self, model: nn.Module, decay: float, unchanged: Collection[str] = ()) -> None:
         self._decay = decay
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        saved = model.state_dict().keys()
+        saved = model.state_dict().keys() - unchanged
         buffers = {n: b for n, b in model.named_buffers() if n in saved and b.is_floating_point()}
         self._live = {name: tensor.detach() for name, tensor in (trained | buffers).items()}
         self.tensors = {name: tensor.clone() for name, tensor in self._live.items()}

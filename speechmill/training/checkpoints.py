@@ -26,6 +26,7 @@ from speechmill.training.ranking import ranked
 from speechmill.training.shards import Shard
 from speechmill.training.state import Progress, State
 from speechmill.training.strategies import local, weights_of
+from speechmill.training.unchanged import checksums, without_unchanged, write_checksums
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
@@ -38,6 +39,7 @@ class Checkpoints:
         self._shard = Shard(state.world.rank, state.world.size)
         self._saved_step, self._saved_s = 0, 0.0  # The time is by the run's clock.
         self._gone: set[int] = set()  # Steps that were evaluated, and have no checkpoint here.
+        self._checksums = checksums(weights_of(state.model), state.unchanged)
 
     def resume(self, length: int) -> None:
         """From the newest whole checkpoint within `length` steps, `resume_from`, or the pin."""
@@ -53,6 +55,7 @@ class Checkpoints:
             if state.world.leads:
                 files.require_whole(Path(train.resume_from))
             load_state(Path(train.resume_from), state, weights_only=train.weights_only)
+            self._require_unchanged(train.resume_from)
             state.progress.evaluations = []
             self._log.event("resumed", state.progress.step, f"Starting from {train.resume_from}.")
         elif pin := read_pin(self._job.paths, self._job.settings):
@@ -60,6 +63,7 @@ class Checkpoints:
             if state.world.leads:
                 files.require_whole(folder)
             fresh = load_exported_weights(folder, state.model, skip_mismatched=True)
+            self._require_unchanged(pin.version)
             if state.ema:
                 state.ema.restart()
             but = f", except those that changed shape: {', '.join(fresh)}" if fresh else ""
@@ -67,6 +71,13 @@ class Checkpoints:
         self._saved_s = state.progress.trained_s
         if state.world.leads:
             self._record_audio(newest)
+
+    def _require_unchanged(self, source: object) -> None:
+        if checksums(weights_of(self._state.model), self._state.unchanged) != self._checksums:
+            raise UserError(
+                f"{source} has trained layers that train.top_layers now takes from `pretrained`. "
+                "Raise top_layers, or export it and name the export in `pretrained`."
+            )
 
     def _record_audio(self, newest: Path | None) -> None:
         """Writes down what the run hears, and what the weights that it starts from have heard."""
@@ -139,6 +150,7 @@ class Checkpoints:
             if world.leads:
                 shutil.copytree(self._job.paths.tokenizer, aside / "tokenizer")
                 self._job.save(aside)
+                write_checksums(aside, self._checksums)
                 trained.copy_record(self._job.folder, aside)
                 files.seal(aside, progress, milestone=milestone, best=best, hashed=hashed)
                 remove(folder)
@@ -173,8 +185,9 @@ def load_state(folder: Path, state: State, *, weights_only: bool = False) -> Non
         return
     saved = files.read_state(folder)["progress"]
     moments = state.room_for_moments(_shapes(folder))
-    weights = {key: t for key, t in state.tensors().items() if not key.startswith("optimizer/")}
-    _read(folder, weights | moments)
+    weights = without_unchanged(folder, weights_of(state.model))
+    averages = {key: t for key, t in state.tensors().items() if key.startswith("ema/")}
+    _read(folder, {f"model/{name}": t for name, t in weights.items()} | averages | moments)
     state.take_moments(moments)
     state.progress = Progress.load(saved)
 
@@ -186,7 +199,7 @@ def load_exported_weights(
 
     With `skip_mismatched`, leaves the tensors whose shape differs, and returns their names.
     """
-    saved, weights = _shapes(folder), weights_of(model)
+    saved, weights = _shapes(folder), without_unchanged(folder, weights_of(model))
     names = {name: f"ema/{name}" if f"ema/{name}" in saved else f"model/{name}" for name in weights}
     left = [n for n, t in weights.items() if skip_mismatched and saved.get(names[n]) != t.shape]
     _read(folder, {names[name]: tensor for name, tensor in weights.items() if name not in left})
@@ -198,7 +211,8 @@ def load_average(folders: Sequence[Path], model: torch.nn.Module) -> None:
     load_exported_weights(folders[0], model)
     if len(folders) == 1:
         return
-    live = [local(t.detach()) for t in weights_of(model).values() if t.is_floating_point()]
+    trained = without_unchanged(folders[0], weights_of(model)).values()
+    live = [local(tensor.detach()) for tensor in trained if tensor.is_floating_point()]
     means = [tensor.to("cpu", copy=True) for tensor in live]
     for count, folder in enumerate(folders[1:], 2):
         load_exported_weights(folder, model)

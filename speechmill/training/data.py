@@ -25,7 +25,9 @@ class Data:
         self._train, self._world = job.settings.train, world
         buckets, batch = job.paths.buckets, job.settings.batch
         corpus = with_transcripts(Corpus.open(CORPUS, root=ROOT, cache=CACHE), buckets / "train")
-        features = FeatureShards(job.paths.features) if job.settings.features.precompute else None
+        features = None
+        if job.settings.features.precompute:
+            features = FeatureShards(job.paths.features, replace_audio=job.settings.stores_frozen)
         self.plan = open_plan(
             buckets,
             batch,

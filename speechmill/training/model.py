@@ -27,8 +27,11 @@ def build_model(recipe: Recipe) -> nn.Module:
     train = recipe.settings.train
     reseed(seed_of(train.seed), torch.device("cpu"))
     model = recipe.build()
+    frozen = frozen_modules(recipe, model)
     if train.lora:
-        _add_lora(model, recipe)
+        _add_lora(model, recipe, frozen)
+    for module in frozen:  # They run as in decoding, so their output can be stored.
+        module.requires_grad_(False).register_forward_pre_hook(_leave_training_mode)
     for name, layers in group_members(recipe, model).items():
         if name in train.groups and train.groups[name].frozen:
             for parameter in (parameter for layer in layers for parameter in layer):
@@ -38,6 +41,12 @@ def build_model(recipe: Recipe) -> nn.Module:
     if train.batch_norm == "fixed":
         _fix_batch_norm(model)
     return model.train()
+
+
+def frozen_modules(recipe: Recipe, model: nn.Module) -> set[nn.Module]:
+    """All that `train.top_layers` freezes, with every module inside."""
+    layers = () if recipe.settings.train.top_layers is None else recipe.frozen_layers(model)
+    return {module for layer in layers for module in layer.modules()}
 
 
 def _fix_batch_norm(model: nn.Module) -> None:
@@ -70,9 +79,9 @@ def group_members(recipe: Recipe, model: nn.Module) -> dict[str, list[list[nn.Pa
 
 def tune_blocks(recipe: Recipe, model: nn.Module) -> None:
     """Both changes are made in place, so parameters keep their names in checkpoints."""
-    train = recipe.settings.train
+    train, frozen = recipe.settings.train, frozen_modules(recipe, model)
     for block in recipe.blocks(model):
-        if train.activation_checkpointing:
+        if train.activation_checkpointing and block not in frozen:
             from torch.distributed._composable import checkpoint
 
             checkpoint(block)
@@ -80,19 +89,25 @@ def tune_blocks(recipe: Recipe, model: nn.Module) -> None:
             block.forward = torch.compile(block.forward, dynamic=True)
 
 
-def _add_lora(model: nn.Module, recipe: Recipe) -> None:
+def _add_lora(model: nn.Module, recipe: Recipe, frozen: set[nn.Module]) -> None:
     lora = recipe.settings.train.lora
     if not lora or not recipe.lora_targets:
         raise UserError(f"train.lora: the {recipe.settings.recipe} recipe does not support LoRA.")
     from peft import LoraConfig, inject_adapter_in_model
 
+    targets = {n: m for n, m in model.named_modules() if re.fullmatch(recipe.lora_targets, n)}
+    skipped = [name for name, module in targets.items() if module in frozen]
     config = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules=recipe.lora_targets,
+        exclude_modules=skipped or None,
     )
-    inject_adapter_in_model(config, model)
+    if skipped and len(skipped) == len(targets):
+        model.requires_grad_(False)
+    else:
+        inject_adapter_in_model(config, model)
     for name, parameter in model.named_parameters():
         if recipe.lora_trained and re.fullmatch(recipe.lora_trained, name):
             parameter.requires_grad_(True)

@@ -48,7 +48,7 @@ def probe(
     alone = settings.train.model_copy(
         update={"strategy": "ddp", "ema_decay": None, "compile": False}
     )
-    recipe = load_recipe(settings.model_copy(update={"train": alone}), tokenizer)
+    recipe = load_recipe(settings.running_frozen().model_copy(update={"train": alone}), tokenizer)
     too_small = UserError(
         f"batch.auto: not even one short clip can be trained on in {allowed / 1e9:.3g} GB of "
         f"{device.type} memory. {_WAYS_OUT}"

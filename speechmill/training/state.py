@@ -13,6 +13,7 @@ from speechmill.training.model import tune_blocks
 from speechmill.training.precision import autocast, resolve_precision
 from speechmill.training.ranking import Evaluation, evaluation_of
 from speechmill.training.strategies import Ddp, Fsdp, Strategy, weights_of
+from speechmill.training.unchanged import unchanged_names
 from speechmill.training.world import World
 
 
@@ -54,11 +55,12 @@ class State:
         train = recipe.settings.train
         self.recipe, self.world, self.settings = recipe, world, train
         self.precision = resolve_precision(train.precision, world.device)
+        self.unchanged = unchanged_names(recipe, model)
         tune_blocks(recipe, model)
         self.strategy = _distribute(recipe, model, world)
         self.model = self.strategy.model
         self.statistics = BatchNormStatistics(self.model, world, train.micro_batches)
-        self.ema = Ema(self.model, train.ema_decay) if train.ema_decay else None
+        self.ema = Ema(self.model, train.ema_decay, self.unchanged) if train.ema_decay else None
         self.progress = Progress(loss_scale=2.0**16 if train.precision == "fp16" else 1.0)
 
     def autocast(self) -> torch.autocast:
@@ -66,7 +68,8 @@ class State:
 
     def tensors(self) -> dict[str, Tensor]:
         """By names that depend on neither the strategy nor the number of processes."""
-        named = {f"model/{name}": tensor for name, tensor in weights_of(self.model).items()}
+        weights = weights_of(self.model).items()
+        named = {f"model/{name}": tensor for name, tensor in weights if name not in self.unchanged}
         if self.ema:
             named |= {f"ema/{name}": tensor for name, tensor in self.ema.tensors.items()}
         for name, parameter in self.model.named_parameters():

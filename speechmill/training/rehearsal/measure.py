@@ -73,7 +73,7 @@ def measure(
     sample = sample.resized(hours) if hours else sample
     inputs, train, limit_gb = sample.inputs, settings.train, settings.batch.memory_gb
     rehearsed = model.settings.model_copy(update={"train": as_rehearsed(train, as_gpu=as_gpu)})
-    recipe = load_recipe(rehearsed, tokenizer)
+    recipe = load_recipe(rehearsed.running_frozen(), tokenizer)
     collate = NoiseBatches(recipe, corpus, float(inputs.duration_s.max()))
     room = 1e9 * (min(limit_gb, gpu.memory_gb) if limit_gb else GPU_SHARE * gpu.memory_gb)
 

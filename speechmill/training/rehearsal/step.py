@@ -46,7 +46,8 @@ class RehearsedRank:
         self._trained = [p for p in self.state.model.parameters() if p.requires_grad]
         self._beside = self._held_by_strategy()
         with self._rehearsing():
-            self._memory.add(map(local, (*self.state.tensors().values(), *model.buffers())))
+            held = (*self.state.tensors().values(), *model.parameters(), *model.buffers())
+            self._memory.add(map(local, held))
             self._allocate_gradients()
             self.state.strategy.optimizer.step()  # Makes its moments.
             self.idle = self._memory.alive + self._beside
