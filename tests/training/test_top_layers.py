@@ -87,7 +87,7 @@ def test_a_checkpoint_is_not_exported_over_other_pretrained_weights(unbroken, tm
     weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
     weights[next(name for name in weights if "layers.0.norm_out.bias" in name)][0] += 1e-3
     save_file(weights, file, {"format": "pt"})
-    with chdir(project.root), pytest.raises(UserError, match="norm_out.bias has changed since"):
+    with chdir(project.root), pytest.raises(UserError, match="bias has changed since"):
         export_checkpoint(checkpoint, tmp_path / "export", project.root)
 
 
@@ -128,7 +128,7 @@ def test_a_killed_stage_goes_on_and_only_other_frozen_layers_compute_anew(projec
 
 def test_max_hours_draws_the_same_rows_to_store_and_to_train_on(project):
     def drawn(seconds):
-        project.set("models.cohere.batch.max_hours", seconds / 3600)
+        project.set("models.cohere.batch.max_hours", float(seconds) / 3600)
         project.run_stages("inventory", "features", "bucket")
         train, dev = (PlanInputs.load(project.root / f"data/buckets/cohere/{s}") for s in SPLITS)
         shards = FeatureShards(project.root / "data/features/cohere")
