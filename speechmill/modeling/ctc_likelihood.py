@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from speechmill.evaluation.transcriber import CtcTranscriber, EncodedClips, Likelihood, words_of
+from speechmill.runtimes.parakeet.pieces import WORD_START
 from speechmill.text.normalize import normalize
 
 SPACE = "|"
@@ -29,6 +30,8 @@ class Alphabet:
         self.blank = blank
         self._ids = {token: n for n, token in enumerate(vocabulary) if n != blank}
         self.space = self._ids.pop(SPACE, None)
+        # SentencePiece has no token between words, and marks the first piece of each.
+        self._mark = [WORD_START] * (self.space is None and WORD_START in self._ids)
         self._word = lru_cache(1 << 16)(self._spell_word)
 
     def spell(self, text: str) -> Spelling:
@@ -50,7 +53,7 @@ class Alphabet:
         """Its parts, as "well-known" has two for a model without hyphens, and what is left out."""
         forms = (unicodedata.normalize("NFC", word).replace("’", "'"), normalize(word))
         letters, lacking = min(map(self._letters, forms), key=lambda found: found[1])
-        return [self._merge([*part]) for part in letters.split()], lacking
+        return [self._merge([*self._mark, *part]) for part in letters.split()], lacking
 
     def _letters(self, word: str) -> tuple[str, int]:
         letters, lacking = "", 0

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from speechmill.base.errors import UserError
 from speechmill.base.files import read_json, write_json
+from speechmill.modeling.stock.parakeet_folder import is_parakeet, model_type
 from speechmill.params.recipes import import_from, recipe_folders
 
 FILE = "speechmill.json"
@@ -42,19 +43,20 @@ def recipe_of(model: Path, root: Path | None) -> str:
     """The recipe that opens an export, or an upstream model's folder or file."""
     if (model / FILE).exists():
         return ExportInfo.load(model).recipe
-    config = model / "config.json"
-    model_type = read_json(config).get("model_type") if config.exists() else None
+    if is_parakeet(model):
+        return "parakeet"
+    config, kind = model / "config.json", model_type(model)
     suffixes = {file.suffix for file in (model.iterdir() if model.is_dir() else [model])}
     options = {
         name: import_from(folder, "options") for name, folder in recipe_folders(root).items()
     }
-    for mark, found in (("MODEL_TYPE", {model_type} - {None}), ("MODEL_SUFFIX", suffixes)):
+    for mark, found in (("MODEL_TYPE", {kind} - {None}), ("MODEL_SUFFIX", suffixes)):
         for name, module in options.items():
             if getattr(module, mark, None) in found:
                 return name
     if not config.exists():
         raise UserError(f"{model} holds no model. Name an export, such as data/models/cohere.")
-    raise UserError(f'No recipe is known for {model}, a "{model_type}" model.')
+    raise UserError(f'No recipe is known for {model}, a "{kind}" model.')
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from speechmill.evaluation.transcriber import EncodedClips
 from speechmill.modeling.ctc_likelihood import CtcClips
 from speechmill.text.languages import Languages
 
+UNDETERMINED = "und"  # ISO 639's code for it.
+
 
 def detect_languages(clips: EncodedClips, count: int, candidates: Collection[str]) -> list[str]:
     """The likeliest of `candidates` for each of the `count` clips.
@@ -20,7 +22,8 @@ def detect_languages(clips: EncodedClips, count: int, candidates: Collection[str
     codes = [*candidates]
     if not codes:
         first = {language.script: language.code for language in reversed([*Languages()])}
-        return [first.get(script_of(text) or "", "en") for text in clips.transcribe(["en"] * count)]
+        texts = clips.transcribe([UNDETERMINED] * count)
+        return [first.get(script_of(text) or "", "en") for text in texts]
     if told := clips.language_probabilities():
         return [max(codes, key=lambda code: row.get(code, 0.0)) for row in told]
     scores, known = [], Languages()

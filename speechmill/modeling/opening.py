@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from speechmill.base.errors import UserError
 from speechmill.base.paths import ModelPaths, nearest_root
-from speechmill.base.startup import keep_freed_memory
+from speechmill.base.startup import keep_freed_memory, large_imports
 from speechmill.evaluation.speaker import Speaker
 from speechmill.modeling import exports
 from speechmill.modeling.pretrained import fetch_pretrained
 from speechmill.modeling.recogniser import Recogniser
+from speechmill.modeling.stock.parakeet_folder import is_parakeet
 from speechmill.params.recipes import recipe_folder, speaks
 from speechmill.runtimes.converted import is_converted
 from speechmill.runtimes.loading import load_converted
+from speechmill.runtimes.memory import explaining_memory
 from speechmill.text.languages import Languages
 
 if TYPE_CHECKING:
@@ -52,6 +54,11 @@ class StoredModel:
     @property
     def speaks(self) -> bool:
         return speaks(self.code)
+
+    @property
+    def is_stock_parakeet(self) -> bool:
+        """In transformers' layout, which runs without the recipe and without NeMo."""
+        return self.recipe == "parakeet" and is_parakeet(self.folder)
 
     def require_recogniser(self) -> None:
         if self.speaks:
@@ -88,26 +95,27 @@ class StoredModel:
         with exports.opening(self.folder), self.explaining_errors():
             if is_converted(self.folder):
                 return load_converted(self.folder, _gpu(device), insist=isinstance(device, str))
+            if (chosen := _torch_device(device)).type == "cpu":
+                keep_freed_memory()
+            if self.is_stock_parakeet:
+                from speechmill.modeling.stock.parakeet import open_parakeet
+
+                return open_parakeet(self.folder, chosen, self.trained_languages)
             from speechmill.modeling.recipe import recipe_class
 
-            kind, chosen = recipe_class(self.recipe, nearest_root()), _torch_device(device)
-            if chosen.type == "cpu":
-                keep_freed_memory()
-            return kind.load(self.folder, chosen)
+            return recipe_class(self.recipe, nearest_root()).load(self.folder, chosen)
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:
         """A library may raise anything for a model from elsewhere. That becomes a message."""
-        if self.info:
-            yield
-            return
-        import torch
-
         try:
-            yield
-        except (UserError, MemoryError, torch.OutOfMemoryError):
+            with explaining_memory(self.folder):
+                yield
+        except UserError:
             raise
         except Exception as error:
+            if self.info:
+                raise
             raise UserError(f"{self.folder} cannot be run: {error!r}.") from None
 
     def _cast_network(self, device: "torch.device") -> Any:
@@ -140,7 +148,8 @@ def open_model(name: str | Path, recipe: str | None = None, where: str = "model"
 
 
 def _torch_device(device: "Device") -> "torch.device":
-    import torch
+    with large_imports():
+        import torch
 
     if not isinstance(device, str):
         return device or torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -1,0 +1,1 @@
+"""Runs models in transformers' layout with no recipe."""

@@ -1,0 +1,1 @@
+"""Decoding and likelihoods for Parakeet, in NumPy, whichever library runs its networks."""

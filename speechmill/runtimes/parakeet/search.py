@@ -1,0 +1,95 @@
+"""The transducer's decoding loop: a beam search, which with one beam is the greedy search.
+
+Each turn extends every unfinished hypothesis of every clip by a token or a blank, in one batch.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from speechmill.runtimes.parakeet.heads import Heads
+
+
+@dataclass
+class Hypothesis:
+    predicted: np.ndarray
+    state: np.ndarray
+    is_stale: bool = False  # The predictor has yet to read the last token.
+    score: float = 0.0
+    tokens: tuple[int, ...] = ()
+    frames: tuple[int, ...] = ()  # Where each token was written.
+    frame: int = 0  # The next to be read.
+
+
+def search(
+    heads: Heads, clips: Sequence[np.ndarray], beams: int, foreign: np.ndarray
+) -> list[Hypothesis]:
+    """The best for each clip of [frames, width]. It writes none of the `foreign` tokens."""
+    (predicted,), (state,) = heads.start(1)
+    kept = [[Hypothesis(predicted, state)] for _ in clips]
+    while going := [(at, h) for at, c in enumerate(clips) for h in kept[at] if h.frame < len(c)]:
+        _predict(heads, [one for _, one in going if one.is_stale])
+        frames = np.stack([clips[at][one.frame] for at, one in going])
+        tokens, leaps = heads.scores(frames, np.stack([one.predicted for _, one in going]))
+        without_foreign(tokens, foreign, heads.blank)
+        found = [[h for h in kept[at] if h.frame >= len(clip)] for at, clip in enumerate(clips)]
+        for row, (at, one) in enumerate(going):
+            found[at] += _extensions(heads, one, tokens[row], leaps[row], beams, len(clips[at]))
+        kept = [_best(candidates, beams) for candidates in found]
+    # By the score for each token, as in NeMo, since every token lowers the sum.
+    return [max(beam, key=lambda one: one.score / (len(one.tokens) + 1)) for beam in kept]
+
+
+def without_foreign(scores: np.ndarray, foreign: np.ndarray, blank: int) -> None:
+    """Changes [rows, tokens] in place. The best of the other tokens takes the place of the best.
+
+    Otherwise the blank would win wherever the model prefers a foreign token, and lose the word.
+    """
+    if not len(foreign):
+        return
+    blanks = scores[:, blank].copy()
+    scores[:, blank] = -np.inf
+    best = scores.max(1, keepdims=True)
+    scores[:, foreign] = -np.inf
+    scores += best - scores.max(1, keepdims=True)
+    scores[:, blank] = blanks
+
+
+def _predict(heads: Heads, stale: Sequence[Hypothesis]) -> None:
+    if not stale:
+        return
+    last, states = np.array([h.tokens[-1] for h in stale]), np.stack([h.state for h in stale])
+    for one, predicted, state in zip(stale, *heads.predict(last, states), strict=True):
+        one.predicted, one.state, one.is_stale = predicted, state, False
+
+
+def _extensions(
+    heads: Heads, one: Hypothesis, tokens: np.ndarray, leaps: np.ndarray, beams: int, end: int
+) -> Iterator[Hypothesis]:
+    is_crowded = one.frames[-heads.most_per_frame :].count(one.frame) + 1 >= heads.most_per_frame
+    for token in _highest(tokens, beams):
+        longer = one
+        if token != heads.blank:
+            written = (*one.tokens, token), (*one.frames, one.frame)
+            longer = replace(one, tokens=written[0], frames=written[1], is_stale=True)
+        for kind in _highest(leaps, beams):
+            leap = max(heads.leaps[kind], token == heads.blank or is_crowded)
+            score = one.score + float(tokens[token] + leaps[kind])
+            yield replace(longer, score=score, frame=min(one.frame + leap, end))
+
+
+def _highest(scores: np.ndarray, count: int) -> list[int]:
+    if count == 1:
+        return [int(scores.argmax())]
+    found = np.argpartition(-scores, min(count, len(scores)) - 1)[:count]
+    return found[scores[found] > -np.inf].tolist() or [int(scores.argmax())]
+
+
+def _best(candidates: Sequence[Hypothesis], beams: int) -> list[Hypothesis]:
+    """Paths that have written the same tokens by the same frame count as one."""
+    merged: dict[tuple[tuple[int, ...], int], Hypothesis] = {}
+    for one in sorted(candidates, key=lambda one: -one.score):
+        if (first := merged.setdefault((one.tokens, one.frame), one)) is not one:
+            first.score = float(np.logaddexp(first.score, one.score))
+    return sorted(merged.values(), key=lambda one: -one.score)[:beams]

@@ -1,0 +1,137 @@
+"""Parakeet as a `Transcriber`, with a transducer or with a CTC head."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from speechmill.evaluation.transcriber import (
+    CtcTranscriber,
+    EncodedClips,
+    EncodingTranscriber,
+    Likelihood,
+    require_languages,
+    words_of,
+)
+from speechmill.runtimes.memory import explaining_memory
+from speechmill.runtimes.parakeet.heads import Heads
+from speechmill.runtimes.parakeet.lattice import Paths, predictions, sum_paths
+from speechmill.runtimes.parakeet.pieces import Pieces
+from speechmill.runtimes.parakeet.search import Hypothesis, search, without_foreign
+
+WINDOW_S = 30.0
+
+
+@dataclass(frozen=True)
+class Parts:
+    """All but the head."""
+
+    place: Path  # In messages.
+    encoder: Callable[[Sequence[np.ndarray]], list[np.ndarray]]  # [frames, width] for each clip.
+    pieces: Pieces
+    sample_rate: int
+    frame_s: float
+    languages: Sequence[str] | None  # None for a model that does not say what it knows.
+    # Not for one that learnt from the user's transcripts, which may well mix scripts.
+    keeps_to_script: bool
+
+    def encode(self, waveforms: Sequence[np.ndarray]) -> list[np.ndarray]:
+        with explaining_memory(self.place):
+            return self.encoder(waveforms) if waveforms else []
+
+    def foreign(self, language: str) -> np.ndarray:
+        """The tokens that it must not write. A `UserError` if it lacks the language."""
+        if self.languages:
+            require_languages([language], self.languages, self.place)
+        if self.keeps_to_script:
+            return self.pieces.foreign(language, self.place)
+        return np.zeros(0, int)
+
+
+class Transducer(EncodingTranscriber):
+    window_s = WINDOW_S
+
+    def __init__(self, parts: Parts, heads: Callable[[str], Heads]) -> None:
+        """`heads` gives those of a language."""
+        self.parts, self.heads = parts, heads
+        self.sample_rate, self.languages = parts.sample_rate, parts.languages
+
+    def encode(self, waveforms: Sequence[np.ndarray]) -> "_Clips":
+        return _Clips(self, self.parts.encode(waveforms))
+
+
+@dataclass(frozen=True)
+class _Clips(EncodedClips):
+    model: Transducer
+    encoded: list[np.ndarray]
+    _searched: dict[tuple[int, str, int], Hypothesis] = field(default_factory=dict)
+
+    def transcribe(self, languages: Sequence[str], beams: int = 1) -> list[str]:
+        return [self.model.parts.pieces.text(one.tokens) for one in self._search(languages, beams)]
+
+    def likelihoods(
+        self, texts: Sequence[str], languages: Sequence[str], *, timed: bool = False
+    ) -> list[Likelihood]:
+        found, heard = [*map(Likelihood.impossible, texts)], self._search(languages, 1)
+        pieces = self.model.parts.pieces
+        words = [pieces.spell(text, one.tokens) for text, one in zip(texts, heard, strict=True)]
+        for language in dict.fromkeys(languages):
+            heads = self.model.heads(language)
+            spelt = {
+                at: [number for word in words[at] for number in word]
+                for at, frames in enumerate(self.encoded)
+                if languages[at] == language
+                and sum(map(len, words[at])) <= heads.most_per_frame * len(frames)
+            }
+            predicted = predictions(heads, [*spelt.values()]) if spelt else []
+            for (at, ids), rows in zip(spelt.items(), predicted, strict=True):
+                if paths := sum_paths(heads, self.encoded[at], ids, rows, heard[at]):
+                    found[at] = self._likelihood(texts[at], words[at], paths)
+        return found
+
+    def _search(self, languages: Sequence[str], beams: int) -> list[Hypothesis]:
+        keys = [(at, language, beams) for at, language in enumerate(languages)]
+        for language in dict.fromkeys(languages):
+            foreign = self.model.parts.foreign(language)
+            if new := [key for key in keys if key[1] == language and key not in self._searched]:
+                clips = [self.encoded[at] for at, _, _ in new]
+                found = search(self.model.heads(language), clips, beams, foreign)
+                self._searched.update(zip(new, found, strict=True))
+        return [self._searched[key] for key in keys]
+
+    def _likelihood(self, text: str, words: list[list[int]], paths: Paths) -> Likelihood:
+        parts, owners = self.model.parts, [at for at, word in enumerate(words) for _ in word]
+        spans_s = paths.spans * parts.frame_s
+        # A full stop is written some way into the pause, and is no part of the word's time.
+        for at, number in enumerate(number for word in words for number in word):
+            is_mark = not any(map(str.isalnum, parts.pieces.names[number]))
+            if is_mark and at and owners[at - 1] == owners[at]:
+                spans_s[at] = spans_s[at - 1, 1]
+        timed = words_of(text, owners, paths.taken, paths.likeliest, spans_s)
+        return Likelihood(paths.total, paths.best, timed, paths.taken.tolist())
+
+
+class CtcParakeet(CtcTranscriber):
+    """Its `parts.encoder` gives log-probabilities. With no language model, beams change nothing."""
+
+    window_s = WINDOW_S
+
+    def __init__(self, parts: Parts, blank: int) -> None:
+        self.parts, self.blank, self.vocabulary = parts, blank, parts.pieces.names
+        self.sample_rate, self.languages = parts.sample_rate, parts.languages
+        self.frames_per_second = 1 / parts.frame_s
+
+    def log_probabilities(self, waveforms: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self.parts.encode(waveforms)
+
+    def decode_frames(
+        self, clips: Sequence[np.ndarray], languages: Sequence[str], beams: int = 1
+    ) -> list[str]:
+        texts = []
+        for clip, language in zip(clips, languages, strict=True):
+            without_foreign(scores := clip.copy(), self.parts.foreign(language), self.blank)
+            ids = [number for number, _ in groupby(scores.argmax(1).tolist())]
+            texts.append(self.parts.pieces.text([n for n in ids if n != self.blank]))
+        return texts
