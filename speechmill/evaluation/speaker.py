@@ -14,6 +14,8 @@ if TYPE_CHECKING:  # Reading params.yaml imports this module.
 class Sampling:
     steps: int = 32
     guidance: float = 2.0  # Adds this many times what the text changes; 0 is no guidance.
+    speaker: str | None = None  # One of the model's `speakers`; None is its default.
+    speed: float = 1.0  # 2 is twice as fast.
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class TooLong(UserError):
 
 
 class Speaker(Protocol):
+    """It may also have `speakers`, their names with the default first, and its own `sampling`."""
+
     @property
     def sample_rate(self) -> int: ...
 
