@@ -1,0 +1,1 @@
+"""Numbers, ordinals, money and percentages as they are spoken."""
