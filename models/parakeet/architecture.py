@@ -86,16 +86,25 @@ def pretrained_encoder(saved: Mapping[str, Any], file: Path) -> Config:
 
 
 def pretrained_heads(saved: Mapping[str, Any], file: Path) -> Config:
-    prednet = (saved.get("decoder") or {}).get("prednet")
-    jointnet = (saved.get("joint") or {}).get("jointnet") or {}
+    decoder, joint = saved.get("decoder") or {}, saved.get("joint") or {}
+    if str(decoder.get("_target_")).endswith(".ConvASRDecoder"):
+        return {"prednet": None, "jointnet": None, "durations": []}
+    prednet, jointnet = decoder.get("prednet"), joint.get("jointnet") or {}
     durations = ((saved.get("loss") or {}).get("tdt_kwargs") or {}).get("durations") or []
     counted = len(durations) > 1 and durations == list(range(len(durations)))
-    if not (prednet and counted and jointnet.get("activation") == "relu"):
+    is_rnnt = not durations and not joint.get("num_extra_outputs")
+    if not (prednet and (counted or is_rnnt) and jointnet.get("activation") == "relu"):
         raise UserError(
             f"model.reuse_heads: {file} is not a TDT model with a ReLU joint and durations "
-            "0, 1, 2, ... Set reuse_heads to false, to use its encoder alone."
+            "0, 1, 2, ..., nor a plain RNN-T or CTC one. Set reuse_heads to false, to use its "
+            "encoder alone."
         )
     return {"prednet": prednet, "jointnet": jointnet, "durations": durations}
+
+
+def head_of(architecture: Config) -> str:
+    """Only a pretrained model's own heads can be other than TDT."""
+    return "tdt" if architecture["durations"] else "rnnt" if architecture["prednet"] else "ctc"
 
 
 def nemo_config(architecture: Config, options: Options, train: TrainSettings) -> Config:
@@ -104,19 +113,10 @@ def nemo_config(architecture: Config, options: Options, train: TrainSettings) ->
     encoder, prednet, jointnet = parts["encoder"], parts["prednet"], parts["jointnet"]
     if train.dropout is not None:
         encoder |= dict.fromkeys(("dropout", "dropout_pre_encoder", "dropout_att"), train.dropout)
-        prednet["dropout"] = jointnet["dropout"] = train.dropout
     encoder["use_pytorch_sdpa"] = train.attention == "sdpa"
     encoder["sync_max_audio_length"] = False  # It would wait for ranks that have no dev batch.
-    durations = parts["durations"]
-    return {
+    config = {
         "sample_rate": SAMPLE_RATE,
-        "model_defaults": {
-            "enc_hidden": encoder["d_model"],
-            "pred_hidden": prednet["pred_hidden"],
-            "joint_hidden": jointnet["joint_hidden"],
-            "tdt_durations": durations,
-            "num_tdt_durations": len(durations),
-        },
         "preprocessor": {
             "_target_": f"{_MODULES}.AudioToMelSpectrogramPreprocessor",
             "sample_rate": SAMPLE_RATE,
@@ -125,6 +125,30 @@ def nemo_config(architecture: Config, options: Options, train: TrainSettings) ->
             **parts["preprocessor"],
         },
         "encoder": {"_target_": f"{_MODULES}.ConformerEncoder", **encoder},
+        # NeMo's `transcribe` looks here, and its constructor would open a data set.
+        "validation_ds": {"manifest_filepath": None, "defer_setup": True},
+    }
+    ctc = {
+        "decoder": {
+            "_target_": f"{_MODULES}.ConvASRDecoder",
+            "feat_in": encoder["d_model"],
+            "num_classes": -1,
+        },
+        "decoding": {"strategy": "greedy_batch"},
+    }
+    if not prednet:
+        return config | ctc
+    if train.dropout is not None:
+        prednet["dropout"] = jointnet["dropout"] = train.dropout
+    durations = parts["durations"]
+    config |= {
+        "model_defaults": {
+            "enc_hidden": encoder["d_model"],
+            "pred_hidden": prednet["pred_hidden"],
+            "joint_hidden": jointnet["joint_hidden"],
+            "tdt_durations": durations,
+            "num_tdt_durations": len(durations),
+        },
         "decoder": {"_target_": f"{_MODULES}.RNNTDecoder", "prednet": prednet},
         "joint": {
             "_target_": f"{_MODULES}.RNNTJoint",
@@ -133,27 +157,17 @@ def nemo_config(architecture: Config, options: Options, train: TrainSettings) ->
         },
         "decoding": {
             "strategy": "greedy_batch",
-            "model_type": "tdt",
-            "durations": durations,
+            **({"model_type": "tdt", "durations": durations} if durations else {}),
             "greedy": {"max_symbols": 10},  # On one frame. It ends a repetition loop.
             "beam": {"beam_size": 4},
         },
-        "aux_ctc": {
-            "ctc_loss_weight": options.ctc_weight,
-            "decoder": {
-                "_target_": f"{_MODULES}.ConvASRDecoder",
-                "feat_in": encoder["d_model"],
-                "num_classes": -1,
-            },
-            "decoding": {"strategy": "greedy_batch"},
-        },
-        "loss": {
-            "loss_name": "tdt",
-            "tdt_kwargs": {"durations": durations, "sigma": options.sigma},
-        },
-        # NeMo's `transcribe` looks here, and its constructor would open a data set.
-        "validation_ds": {"manifest_filepath": None, "defer_setup": True},
     }
+    if durations:
+        tdt = {"durations": durations, "sigma": options.sigma}
+        config["loss"] = {"loss_name": "tdt", "tdt_kwargs": tdt}
+    if options.ctc_weight:
+        config["aux_ctc"] = {"ctc_loss_weight": options.ctc_weight, **ctc}
+    return config
 
 
 def log_mel(architecture: Config) -> LogMel:

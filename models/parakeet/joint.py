@@ -1,7 +1,8 @@
 """The joint network and its loss, without the batch x frames x tokens x vocabulary tensor.
 
 The loss needs only a few numbers for each pair of a frame and a token. They are computed a chunk of
-pairs at a time, and the backward pass computes each chunk again.
+pairs at a time, and the backward pass computes each chunk again: on a CPU, only the pairs that
+paths visit, which are about a sixth once a model has learnt.
 """
 
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
@@ -125,19 +127,27 @@ class _Joint(torch.autograd.Function):
         # two nearly cancel, so the wanted ones are worked out at full precision.
         shared = -of_tokens.sum(-1, keepdim=True)
         of_wanted = of_tokens.addcmul(tokens.exp(), shared).to(low)
+        visits = shared[..., 0].abs()  # What is below rounding adds nothing to a gradient.
+        skipped = visits <= torch.finfo(visits.dtype).eps * visits.amax((1, 2), keepdim=True)
+        # A GPU would have to wait for the number of pairs that are left.
+        may_skip = encoded.is_cpu and not (is_on_gpu(encoded) or is_fake(encoded))
         shared, of_durations = shared.to(low), of_durations.to(low)
 
         of_encoded, of_predicted = torch.empty_like(encoded), weight.new_zeros(predicted.shape)
         of_heads = [[weight.new_zeros(part.shape) for part in head] for head in heads]
         for place, hidden in _hidden(encoded, predicted, *ctx.chunks):
             index = wanted[place[0], None].expand(-1, hidden.shape[1], -1, -1)
-            of_logits = functional.linear(hidden, *token_head).softmax(-1).mul_(shared[place])
-            of_logits.scatter_(-1, index, of_wanted[place])
-            outputs = [of_logits.flatten(0, 2), of_durations[place].flatten(0, 2)]
+            rows = (~skipped[place]).flatten().nonzero()[:, 0] if may_skip else slice(None)
+            by_pair = (hidden, index, shared[place], of_wanted[place], of_durations[place])
+            inputs, index, share, own, of_leaps = (part.flatten(0, 2)[rows] for part in by_pair)
+            of_logits = functional.linear(inputs, *token_head).softmax(-1).mul_(share)
+            outputs = [of_logits.scatter_(-1, index, own), of_leaps]
             for (of_weight, of_bias), of_output in zip(of_heads, outputs, strict=True):
-                _add_product(of_weight, of_output.T, hidden.flatten(0, 2))
+                _add_product(of_weight, of_output.T, inputs)
                 of_bias += of_output.sum(0, dtype=of_bias.dtype)
             of_hidden = (outputs[0] @ token_head[0]).addmm_(outputs[1], duration_head[0])
+            if may_skip:
+                of_hidden = torch.zeros_like(hidden).flatten(0, 2).index_copy_(0, rows, of_hidden)
             of_sum = of_hidden.view_as(hidden).mul_(hidden.sign_())  # Where both let it through.
             of_encoded[place] = of_sum.sum(2) / (1 - dropout)
             of_predicted[place[0]] += of_sum.sum(1) / (1 - dropout)

@@ -18,10 +18,15 @@ def path_loss(tokens: Tensor, durations: Tensor, frames: Tensor, lengths: Tensor
     """[batch]: minus the log of the probability of each transcript, of `lengths` tokens.
 
     `tokens` is [batch, T, U + 1, 2]: the log-probabilities of the blank and of the next token.
-    `durations` is [batch, T, U + 1, D]: those of the durations 0 to D - 1.
+    `durations` is [batch, T, U + 1, D]: those of the durations 0 to D - 1. With none it is the
+    RNN-T loss, in which a blank lasts one frame and a token none.
     """
-    _, size, _, count = durations.shape
-    blank, token = (tokens[..., kind, None] + durations for kind in (0, 1))
+    if durations.shape[-1]:
+        blank, token = (tokens[..., kind, None] + durations for kind in (0, 1))
+    else:
+        blank = functional.pad(tokens[..., :1], (1, 0), value=-math.inf)
+        token = functional.pad(tokens[..., 1:], (0, 1), value=-math.inf)
+    _, size, _, count = token.shape
     leap = torch.arange(count, device=frames.device)
     lands = torch.arange(size, device=frames.device)[:, None, None] + leap
     # Only a blank may end a path. Other arcs in the padding need no mask: they never reach the end.

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from speechmill.base.errors import UserError
 from speechmill.base.paths import ROOT
 
+from . import layouts
 from .archive import LANGUAGE_BIASES, read_weights
 from .model import ModelWithLoss, last_norm
 from .options import USUAL_LANGUAGES, Options
@@ -21,21 +22,26 @@ _PARTS = ("encoder", "decoder", "joint", "ctc_decoder")
 _LANDMARK = "layers.0.norm_out.weight"  # Every Conformer encoder has it.
 _EMBEDDING = "decoder.prediction.embed.weight"
 _VECTORS = re.compile(r"(.*\.)?_lang_embed(\.weight)?")  # Where training scripts keep them.
-_HAS_TOKEN_ROWS = re.compile(rf"{_EMBEDDING}|joint\.joint_net\..*|ctc_decoder\..*")
+_HAS_TOKEN_ROWS = re.compile(rf"{_EMBEDDING}|joint\.joint_net\..*|.*decoder_layers\..*")
 
 
 @torch.no_grad()
 def load_pretrained(
     model: ModelWithLoss, file: Path, languages: Sequence[str], options: Options
 ) -> str:
-    """Loads the encoder, and with `reuse_heads` all the rest. Returns the report."""
+    """Loads the encoder, and with `reuse_heads` all the rest. Returns the report.
+
+    `file` is NeMo's, or a folder in transformers' layout.
+    """
     tensors = model.asr.state_dict()
-    saved = _renamed(read_weights(file), len(model.asr.joint.joint_net) - 1)
+    output_layer = len(model.asr.joint.joint_net) - 1 if model.is_transducer else 0
+    saved = _renamed((layouts.read_weights if file.is_dir() else read_weights)(file), output_layer)
     parts, heads = {"encoder"}, options.reuse_heads
     if heads:  # A plain transducer has no CTC head.
         parts |= {"decoder", "joint"} | ({"ctc_decoder"} & set(map(_part, saved)))
-        added = model.blank + 1 - len(saved.get(_EMBEDDING, tensors[_EMBEDDING]))
-        if options.pretrained_tokenizer and file.suffix != ".nemo":
+        by_token = _EMBEDDING if model.is_transducer else "decoder.decoder_layers.0.bias"
+        added = model.blank + 1 - len(saved.get(by_token, tensors[by_token]))
+        if options.pretrained_tokenizer and file.suffix in (".pt", ".ckpt"):
             _require_tokenizer(options.pretrained_tokenizer, model.blank - added, file)
         for name in filter(_HAS_TOKEN_ROWS.fullmatch, list(saved)):
             saved[name] = _grown(saved[name], model.blank - added, added, name == _EMBEDDING)
@@ -43,17 +49,18 @@ def load_pretrained(
     _require(file, saved, {name: tensors[name] for name in wanted})
     for name in wanted:
         tensors[name].copy_(saved[name])
-    new = [part for part in _PARTS if part not in parts]
+    new = [part for part in _PARTS if part not in parts and hasattr(model.asr, part)]
     remark = ""
     if model.languages is not None:
-        known = _load_languages(model, file.with_name(LANGUAGE_BIASES), languages) if heads else []
+        biases = (file if file.is_dir() else file.parent) / LANGUAGE_BIASES
+        known = _load_languages(model, biases, languages) if heads else []
         if not known and (key := next(filter(_VECTORS.fullmatch, saved), None)):
             known, remark = _load_vectors(model.languages, saved.pop(key), languages, options)
         if others := [language for language in languages if language not in known]:
             new.append(f"the vectors of {' '.join(others)}")
     unused = [name for name in saved.keys() - set(wanted) if _part(name) != "preprocessor"]
     return (
-        f"Loaded from {file.name}: {_tally(wanted)}. New: {', '.join(new) or 'nothing'}. "
+        f"{_tally(wanted)}. New: {', '.join(new) or 'nothing'}. "
         f"Not used: {_tally(unused) or 'nothing'}.{remark}"
     )
 

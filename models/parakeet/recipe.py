@@ -15,15 +15,20 @@ from torch import Tensor, nn
 
 from speechmill.base.errors import UserError
 from speechmill.base.files import read_json, write_json
+from speechmill.base.memory import require_memory
 from speechmill.base.paths import ROOT
 from speechmill.base.progress import note
 from speechmill.modeling.collation import pad_rows
+from speechmill.modeling.frozen import split_layers
 from speechmill.modeling.pretrained import fetch_pretrained
 from speechmill.modeling.recipe import require_attention
+from speechmill.modeling.stock.parakeet_folder import is_parakeet
+from speechmill.modeling.weights import weights_bytes
 from speechmill.recipe import Batch, Example, Measure, ModelSettings, SpeechToText, Texts
 
-from . import archive, upstream, vocabulary
+from . import archive, layouts, upstream, vocabulary
 from .architecture import (
+    head_of,
     log_mel,
     nemo_config,
     new_architecture,
@@ -52,6 +57,7 @@ class Parakeet(SpeechToText):
         self._architecture = described["architecture"]
         self._pieces = SentencePieceProcessor(model_file=str(tokenizer / _PIECES))
         self._mel = log_mel(self._architecture)
+        self._head = head_of(self._architecture)
 
     @classmethod
     def write_tokenizer(cls, settings: ModelSettings, texts: Texts, out: Path) -> Measure:
@@ -60,7 +66,7 @@ class Parakeet(SpeechToText):
         if not sentences:
             raise UserError("There are no utterances to train on. Check the splits.")
         architecture, pieces, file = new_architecture(options), None, _pretrained_file(settings)
-        if file and (saved := archive.read_config(file)):
+        if file and (saved := (layouts if file.is_dir() else archive).read_config(file)):
             architecture |= pretrained_encoder(saved, file)
             if options.reuse_heads:
                 architecture |= pretrained_heads(saved, file)
@@ -80,7 +86,9 @@ class Parakeet(SpeechToText):
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         clips, least = [example.audio for example in examples], _FEWEST_FRAMES * self._mel.hop
-        if any(clip.ndim == 2 for clip in clips):
+        if self.stores_frozen and clips[0].ndim == 2:
+            least = 2
+        elif any(clip.ndim == 2 for clip in clips):
             clips = [clip if clip.ndim == 2 else self.features(clip) for clip in clips]
             least = _FEWEST_FRAMES
         audio, lengths = pad_rows(clips, least)
@@ -94,30 +102,37 @@ class Parakeet(SpeechToText):
             "text": text,
             "text_lengths": text_lengths,
         }
-        return Batch(tensors, dict.fromkeys(("tdt", "ctc"), sum(map(len, texts))))
+        return Batch(tensors, dict.fromkeys(self.loss_weights(0), sum(map(len, texts))))
 
     def build(self) -> ModelWithLoss:
         require_attention(self.settings, "sdpa", "eager", hint="Others lack relative positions.")
         options, train = self._options, self.settings.train
         config = nemo_config(self._architecture, options, train)
+        if file := _pretrained_file(self.settings):
+            size = weights_bytes(file) if file.is_dir() else file.stat().st_size
+            # A Lightning checkpoint is mostly the optimiser's state, which is not read.
+            require_memory(size * (0.6 if file.suffix == ".ckpt" else 2), f"Loading {file}")
         if torch.get_default_device().type == "meta":  # As in a rehearsal.
             asr = upstream.new_networks(config, self._pieces.get_piece_size())
         else:
             asr = upstream.new_model(config, self._folder)
         mel = log_mel(self._architecture)
-        model = ModelWithLoss(asr, mel, len(self._languages), options, train.spec_augment)
-        if file := _pretrained_file(self.settings):
+        model = ModelWithLoss(asr, mel, len(self._languages), options, train)
+        if file:
             report = load_pretrained(model, file, self._languages, options)
             if os.environ.get("RANK", "0") == "0":
-                _note_once(report)
+                source = self.settings.pretrained if file.is_dir() else file.name
+                _note_once(f"Loaded from {source}: {report}")
         else:
             initialise(asr.encoder)
         return model
 
     def loss_weights(self, step: int) -> Mapping[str, float]:
+        if self._head == "ctc" or not self._options.ctc_weight:
+            return {self._head: 1.0}
         warmup = self._options.ctc_warmup_steps
         ctc = self._options.ctc_weight * (min(step / warmup, 1) if warmup else 1)
-        return {"tdt": 1 - ctc, "ctc": ctc}
+        return {self._head: 1 - ctc, "ctc": ctc}
 
     def groups(self, model: Any) -> Mapping[str, Sequence[nn.Module]]:
         asr = model.asr
@@ -129,12 +144,24 @@ class Parakeet(SpeechToText):
     def blocks(self, model: Any) -> Sequence[nn.Module]:
         return [*model.asr.encoder.layers]
 
+    def frozen_layers(self, model: Any) -> Sequence[nn.Module]:
+        encoder = model.asr.encoder
+        frozen, _ = split_layers(encoder.layers, model.top_layers)
+        return [encoder.pre_encode, encoder.pos_enc, *frozen]
+
+    def frozen_output(self, model: Any, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        return model.frozen_output(tensors["audio"], tensors["lengths"])
+
     def predict(self, model: Any, tensors: Mapping[str, Tensor]) -> list[str]:
         encoded, frames = model.encode(tensors["audio"], tensors["lengths"], tensors["languages"])
-        return decode(upstream.new_decoder(model.asr, 1, cuda_graphs=False), encoded, frames)
+        if model.is_transducer:
+            return decode(upstream.new_decoder(model.asr, 1, cuda_graphs=False), encoded, frames)
+        best = model.asr.decoder(encoder_output=encoded).argmax(-1)
+        paths = (row[:size].unique_consecutive() for row, size in zip(best, frames, strict=True))
+        return [self._pieces.decode(path[path != model.blank].tolist()) for path in paths]
 
     def export(self, model: Any, out: Path) -> None:
-        """Stock NeMo has no language vector, so each language gets an archive with its own."""
+        """Neither library has a language vector, so each language gets a last bias of its own."""
         config, pieces = upstream.config_of(model.asr), (self._folder / _PIECES).read_bytes()
         weights = model.asr.state_dict()
 
@@ -142,15 +169,21 @@ class Parakeet(SpeechToText):
             about = {"speechmill": {"format_version": _FORMAT_VERSION, "languages": languages}}
             archive.write(out / f"{name}.nemo", config | about, {**weights, **changed}, pieces)
 
+        biases: dict[str, Tensor] = {}
         if model.languages is None:
             write("model", self._languages, {})
-            return
-        folded = (last_norm(model.asr).bias + model.languages.weight).detach()
-        biases = {code: row.clone() for code, row in zip(self._languages, folded, strict=True)}
-        save_file(biases, out / archive.LANGUAGE_BIASES, {"format_version": str(_FORMAT_VERSION)})
+        else:
+            folded = (last_norm(model.asr).bias + model.languages.weight).detach()
+            biases = {code: row.clone() for code, row in zip(self._languages, folded, strict=True)}
+            about = {"format_version": str(_FORMAT_VERSION)}
+            save_file(biases, out / archive.LANGUAGE_BIASES, about)
         key = f"encoder.layers.{len(model.asr.encoder.layers) - 1}.norm_out.bias"
         for language, bias in biases.items():
             write(language, [language], {key: bias})
+        if setting := layouts.obstacle(self._architecture):
+            note(f"The export is for NeMo alone: transformers cannot run this model's {setting}.")
+        else:
+            layouts.write(out, self._architecture, weights, pieces, biases)
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> ParakeetTranscriber:
@@ -158,18 +191,23 @@ class Parakeet(SpeechToText):
 
 
 def _pretrained_file(settings: ModelSettings) -> Path | None:
+    """NeMo's file, which may have more heads, or else a folder in transformers' layout."""
     if not settings.pretrained:
         return None
-    return archive.find_model(fetch_pretrained(settings.pretrained))
+    place = fetch_pretrained(settings.pretrained)
+    is_stock = is_parakeet(place) and not any(place.glob("*.nemo"))
+    return place if is_stock else archive.find_model(place)
 
 
 def _pretrained_pieces(file: Path | None, options: Options) -> bytes:
+    if file and file.is_dir():
+        return layouts.read_pieces(file)
     if file and file.suffix == ".nemo":
         return archive.read_pieces(file, archive.read_config(file))
     if not file or not options.pretrained_tokenizer:
         raise UserError(
-            "model.reuse_heads: `pretrained` must name a .nemo, for its tokenizer. With a .ckpt or "
-            "a .pt, name its tokenizer.model in model.pretrained_tokenizer."
+            "model.reuse_heads: `pretrained` must name a .nemo or a hub model, for its tokenizer. "
+            "With a .ckpt or a .pt, name its tokenizer.model in model.pretrained_tokenizer."
         )
     pieces = (ROOT / options.pretrained_tokenizer).read_bytes()
     try:

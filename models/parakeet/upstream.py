@@ -39,7 +39,9 @@ class _NumbersOnTheCpu(TorchFunctionMode):
 
 def new_model(config: dict[str, Any], tokenizer: Path) -> Any:
     """`tokenizer` is a folder with `tokenizer.model`."""
-    kind = _asr().models.EncDecHybridRNNTCTCBPEModel
+    models = _asr().models
+    kind = models.EncDecRNNTBPEModel if "joint" in config else models.EncDecCTCModelBPE
+    kind = models.EncDecHybridRNNTCTCBPEModel if "aux_ctc" in config else kind
     from omegaconf import OmegaConf
 
     files = {"dir": str(tokenizer), "type": "bpe", "vocab_path": None, "spe_tokenizer_vocab": None}
@@ -56,12 +58,17 @@ def new_networks(config: dict[str, Any], tokens: int) -> Any:
     from omegaconf import OmegaConf
 
     cfg, asr = OmegaConf.create(config), torch.nn.Module()
-    cfg.decoder.vocab_size = cfg.joint.num_classes = cfg.aux_ctc.decoder.num_classes = tokens
-    cfg.joint.jointnet.encoder_hidden = cfg.model_defaults.enc_hidden
-    cfg.joint.jointnet.pred_hidden = cfg.model_defaults.pred_hidden
-    parts = {name: cfg[name] for name in ("preprocessor", "encoder", "decoder", "joint")}
+    parts = {name: cfg[name] for name in ("preprocessor", "encoder", "decoder")}
+    if "joint" in cfg:
+        parts["joint"], cfg.decoder.vocab_size, cfg.joint.num_classes = cfg.joint, tokens, tokens
+        cfg.joint.jointnet.encoder_hidden = cfg.model_defaults.enc_hidden
+        cfg.joint.jointnet.pred_hidden = cfg.model_defaults.pred_hidden
+    else:
+        cfg.decoder.num_classes = tokens
+    if "aux_ctc" in cfg:
+        parts["ctc_decoder"], cfg.aux_ctc.decoder.num_classes = cfg.aux_ctc.decoder, tokens
     with _NumbersOnTheCpu():
-        for name, part in (parts | {"ctc_decoder": cfg.aux_ctc.decoder}).items():
+        for name, part in parts.items():
             asr.add_module(name, build(part))
     vars(asr)["cfg"] = cfg
     return asr

@@ -1,7 +1,9 @@
 """Trains or extends a SentencePiece model, and restates it for the `tokenizers` library."""
 
 import io
-from collections.abc import Sequence
+import re
+from base64 import b64decode
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer, sentencepiece_model_pb2
@@ -49,6 +51,34 @@ def extend(model: bytes, sentences: Sequence[str], new_pieces: int) -> bytes:
 
 def pieces_of(model: bytes) -> list[str]:
     return [piece.piece for piece in schema.ModelProto.FromString(model).pieces]
+
+
+def from_tokenizer(saved: Mapping[str, Any], size: int) -> bytes | None:
+    """The first `size` tokens of a `tokenizer.json` that was made from a SentencePiece model."""
+    model, proto, kinds = saved["model"], schema.ModelProto(), schema.ModelProto.SentencePiece
+    if model["type"] == "Unigram":
+        scored, unknown = dict(enumerate(model["vocab"])), model["unk_id"]
+    else:  # BPE merges in order of score, and numbers its pieces in that order.
+        scored = {number: (piece, -number) for piece, number in model["vocab"].items()}
+        unknown = model["vocab"].get(model.get("unk_token"))
+        proto.trainer_spec.model_type = schema.TrainerSpec.BPE
+    added = {token["id"]: (token["content"], 0) for token in saved["added_tokens"]}
+    if unknown is None or not (scored | added).keys() >= {*range(size)}:
+        return None
+    for number in range(size):
+        piece, score = (added if number in added else scored)[number]
+        kind = kinds.USER_DEFINED if number in added else _NORMAL
+        if model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            kind, proto.trainer_spec.byte_fallback = kinds.BYTE, True
+        proto.pieces.add(
+            piece=piece, score=score, type=kinds.UNKNOWN if number == unknown else kind
+        )
+    spec, normalizer = proto.trainer_spec, saved["normalizer"] or {}
+    spec.vocab_size, spec.unk_id, spec.bos_id, spec.eos_id = size, unknown, -1, -1
+    for step in normalizer.get("normalizers", [normalizer]):
+        if rules := step.get("precompiled_charsmap"):
+            proto.normalizer_spec.precompiled_charsmap = b64decode(rules)
+    return bytes(proto.SerializeToString())
 
 
 def as_tokenizer(model: bytes) -> Tokenizer:

@@ -1,15 +1,18 @@
 """Loads and saves transformers' models for recipes, strictly and quietly."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers.utils import logging
 
 from speechmill.base.errors import UserError
+from speechmill.base.files import read_json
+from speechmill.base.memory import require_memory
 from speechmill.modeling.no_weights import NO_WEIGHTS, random_model
 from speechmill.modeling.pretrained import describe_pretrained as describe_pretrained
 from speechmill.modeling.pretrained import read_pretrained
@@ -26,6 +29,7 @@ def load_weights(
     """
     if (folder / NO_WEIGHTS).exists():
         return random_model(kind, folder, options.get("config"))
+    require_memory(weights_bytes(folder), str(folder))
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
@@ -49,6 +53,29 @@ def load_weights(
             f"{unfilled[0]}. Check that it is a model of this recipe."
         )
     return model
+
+
+def weights_bytes(folder: Path) -> int:
+    """Their size in fp32. It refuses a folder whose download or copy did not finish."""
+    index, again = folder / "model.safetensors.index.json", "Download or copy the model again."
+    names = {*read_json(index)["weight_map"].values()} if index.exists() else {"model.safetensors"}
+    if (folder / "model.safetensors").is_file():  # As transformers prefers it.
+        names = {"model.safetensors"}
+    elif not index.exists() and (pickled := [*folder.glob("pytorch_model*.bin")]):
+        return sum(file.stat().st_size for file in pickled)
+    values = 0
+    for file in map(folder.joinpath, sorted(names)):
+        if not file.is_file():
+            raise UserError(f"{folder} is incomplete: it lacks {file.name}. {again}")
+        try:
+            with safe_open(file, "np") as saved:
+                values += sum(math.prod(saved.get_slice(key).get_shape()) for key in saved.keys())  # noqa: SIM118
+        except SafetensorError as error:
+            raise UserError(f"{file}: the weights are damaged ({error}). {again}") from None
+        except (MemoryError, OSError):  # It could not even be mapped.
+            require_memory(file.stat().st_size, str(folder))
+            raise
+    return 4 * values
 
 
 @torch.no_grad()

@@ -145,8 +145,8 @@ def test_the_language_vector_is_the_same_in_validation_transcription_and_each_ar
 def test_an_export_is_the_same_bytes_again_and_names_no_path(bilingual, tmp_path):
     recipe, model, export = bilingual
     again = exported(recipe, model, tmp_path)
-    names = ["en.nemo", "hi.nemo", "languages.safetensors"]
-    assert sorted(file.name for file in again.iterdir()) == names
+    names = {file.name for file in again.iterdir()}
+    assert names > {"en.nemo", "hi.nemo", "languages.safetensors", "config.json"}
     assert all((again / name).read_bytes() == (export / name).read_bytes() for name in names)
     assert str(tmp_path.parent).encode() not in (again / "hi.nemo").read_bytes()
 

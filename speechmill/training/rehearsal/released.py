@@ -66,6 +66,12 @@ RELEASED = {
         | {"mel_bins": 80, "encoder": {"layers": 42, "width": 1024, "heads": 8}}
         | {"reuse_heads": False}
     ),
+    ("parakeet", "nvidia/parakeet-tdt-0.6b-v3"): Shape(
+        _FRONT_END
+        | {"mel_bins": 128, "encoder": {"layers": 24, "width": 1024, "heads": 8, "bias": False}}
+        | {"reuse_heads": False},
+        8192,
+    ),
     ("ctc", "facebook/wav2vec2-xls-r-300m"): Shape(config=_XLS_R),
     ("omnivoice", "Qwen/Qwen3-0.6B"): _QWEN3,
     ("omnivoice", "k2-fsa/OmniVoice"): Shape(_QWEN3.model | _HIGGS, _QWEN3.vocabulary),
