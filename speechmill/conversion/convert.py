@@ -120,6 +120,10 @@ def _convert(stored: StoredModel, form: str, out: Path, scratch: Path, model: An
         from speechmill.conversion.ctc import convert_ctc
 
         return convert_ctc(stored.folder, form, out, scratch, stored.code, model)
+    if stored.is_stock_parakeet:
+        from speechmill.conversion.stock_parakeet import convert_stock_parakeet
+
+        return convert_stock_parakeet(stored.folder, form, out, stored.trained_languages)
     from speechmill.conversion.parakeet import convert_parakeet
 
     return convert_parakeet(stored.folder, form, out, scratch, stored.code)

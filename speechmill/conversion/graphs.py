@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_LARGEST_SINGLE_FILE = 2**31 - 2**26  # Protocol Buffers stop at 2 GB.
+from speechmill.conversion.writing import LARGEST_SINGLE_FILE
 
 
 class MelPower(nn.Module):
@@ -89,7 +89,7 @@ def finish(
         del part.metadata_props[:]  # They hold stack traces, with this machine's paths.
         part.ClearField("doc_string")
     onnx.helper.set_model_props(model, {k: str(v) for k, v in (metadata or {}).items()})
-    is_large = sum(tensor.ByteSize() for tensor in graph.initializer) > _LARGEST_SINGLE_FILE
+    is_large = sum(tensor.ByteSize() for tensor in graph.initializer) > LARGEST_SINGLE_FILE
     onnx.save(model, file, save_as_external_data=is_large, location=f"{file.name}.data")
 
 

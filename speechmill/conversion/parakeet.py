@@ -1,4 +1,4 @@
-"""Parakeet to ONNX through NeMo's export: an encoder, a decoder and a joiner, as sherpa-onnx names
+"""A .nemo to ONNX through NeMo's export: an encoder, a decoder and a joiner, as sherpa-onnx names
 them, and a fourth graph for NeMo's features."""
 
 from pathlib import Path
@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
 from speechmill.base.errors import UserError
+from speechmill.conversion.fastconformer import write_features
 from speechmill.conversion.forms import is_int8
-from speechmill.conversion.graphs import MelPower, finish, quietly, trace, write_tokens
+from speechmill.conversion.graphs import MelPower, finish, quietly, write_tokens
 from speechmill.params.recipes import import_from
 from speechmill.runtimes.converted import Converted
+from speechmill.runtimes.parakeet.transcribers import WINDOW_S
 
-_WINDOW_S = 30.0
 _FRONT_END = {
     "normalize": "per_feature",
     "log": True,
@@ -24,22 +24,6 @@ _FRONT_END = {
     "exact_pad": False,
     "mag_power": 2.0,
 }
-
-
-class _Features(nn.Module):
-    def __init__(self, nemo: Any) -> None:
-        super().__init__()
-        self.edge, self.preemphasis = nemo.n_fft // 2, nemo.preemph or 0.0
-        self.floor = nemo.log_zero_guard_value_fn(nemo.fb)
-        self.power = MelPower(nemo.window, nemo.n_fft, nemo.hop_length, nemo.fb[0])
-
-    def forward(self, waveform: Tensor) -> Tensor:
-        emphasised = waveform - self.preemphasis * functional.pad(waveform, (1, 0))[:, :-1]
-        padded = functional.pad(emphasised, (self.edge, self.edge))
-        mel = (self.power(padded)[..., :-1] + self.floor).log()
-        mel = mel - mel.mean(2, keepdim=True)
-        variance = (mel * mel).sum(2, keepdim=True) / (torch.ones_like(mel).sum(2, True) - 1)
-        return mel / (variance.sqrt() + 1e-5)
 
 
 def convert_parakeet(place: Path, form: str, out: Path, scratch: Path, code: Path) -> Converted:
@@ -69,8 +53,9 @@ def convert_parakeet(place: Path, form: str, out: Path, scratch: Path, code: Pat
         int8 = is_int8(form) and name == "encoder"
         finish(traced, out / traced.name, int8=int8, metadata=metadata)
 
-    trace(_Features(front_end), "mel", scratch / "features.onnx")
-    finish(scratch / "features.onnx", out / "features.onnx")
+    power = MelPower(front_end.window, front_end.n_fft, front_end.hop_length, front_end.fb[0])
+    floor = float(front_end.log_zero_guard_value_fn(front_end.fb))
+    write_features(power, front_end.preemph or 0.0, floor, out)
     layers, width = asr.decoder.pred_rnn_layers, asr.decoder.pred_hidden
     export(
         asr.encoder,
@@ -107,4 +92,4 @@ def convert_parakeet(place: Path, form: str, out: Path, scratch: Path, code: Pat
     known = sorted(biases) or config.get("speechmill", {}).get("languages")
     languages = {language: language for language in known} if known else None
     rate = front_end.sample_rate
-    return Converted(form, "transducer", "onnxruntime", _WINDOW_S, languages, settings, rate)
+    return Converted(form, "transducer", "onnxruntime", WINDOW_S, languages, settings, rate)

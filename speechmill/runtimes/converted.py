@@ -18,7 +18,7 @@ _FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Converted:
     form: str  # Such as "ct2" or "onnx-int8".
-    kind: str  # "whisper", "ctc" or "transducer": which files there are, and how they are decoded.
+    kind: str  # Such as "whisper" or "transducer": which files there are, and how they are decoded.
     runtime: str  # The library that its `transcribe.py` calls.
     window_s: float
     # The runtime's name for each language; None for a model that does not say what it knows.

@@ -12,6 +12,7 @@ from speechmill.runtimes.converted import Converted, require_packages
 _PACKAGES = {
     "whisper": ["ctranslate2", "faster_whisper"],
     "ctc": ["onnxruntime"],
+    "parakeet_ctc": ["onnxruntime"],
     "transducer": ["onnxruntime", "sentencepiece"],
 }
 _CUBLAS = "libcublas.so.12"  # CTranslate2 is built for CUDA 12, whichever PyTorch brings.
@@ -37,9 +38,9 @@ def load_converted(folder: Path, gpu: int | None, *, insist: bool) -> Transcribe
         from speechmill.runtimes.ctc import OnnxCTC
 
         return OnnxCTC(folder, about, gpu)
-    from speechmill.runtimes.transducer import OnnxTransducer
+    from speechmill.runtimes.parakeet.onnx import open_onnx_parakeet
 
-    return OnnxTransducer(folder, about, gpu)
+    return open_onnx_parakeet(folder, about, gpu)
 
 
 def _onnx_can_use(gpu: int) -> bool:

@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import Wav2Vec2Config, Wav2Vec2Model
 
-from speechmill.base.errors import UserError
 from speechmill.conversion.convert import convert_model
 from speechmill.evaluation.scoring import count_errors
 from speechmill.modeling.opening import open_model
@@ -114,8 +113,7 @@ def test_parakeet_has_a_joiner_for_each_language(project, tmp_path):
     for text, found in zip(texts, clips.likelihoods(texts, ["en", "en"]), strict=True):
         assert [word.text for word in found.words] == text.split()
         assert found.total < found.best < 0
-    with pytest.raises(UserError, match="has only greedy search"):
-        clips.transcribe(["hi", "en"], beams=2)
+    assert all(clips.transcribe(["hi", "en"], beams=2))
 
     files = ("encoder.onnx", "decoder.onnx", "joiner.hi.onnx", "tokens.txt")
     paths = (str(out / file) for file in files)

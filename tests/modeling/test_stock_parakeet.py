@@ -98,3 +98,14 @@ def test_a_half_finished_download_names_the_file_and_the_way_out(copy, name):
     (copy / name).unlink()
     with pytest.raises(UserError, match=rf"{name}.*[Dd]ownload"):
         speechmill.load(copy)
+
+
+def test_the_searchs_own_word_times_are_those_of_transformers(copy):
+    model, processor = load_parakeet(copy), AutoProcessor.from_pretrained(copy)
+    written = model.generate(**processor(CLIPS[1], sampling_rate=16_000), max_new_tokens=500)
+    _, (tokens,) = processor.decode(written.sequences, durations=written.durations)
+    starts = [t["start"] for t in tokens if t is tokens[0] or t["token"].startswith(" ")]
+    clips = open_model(copy).network().encode([CLIPS[1]])
+    (words,) = clips.word_times(clips.transcribe(["und"]), ["und"])
+    assert len(words) > 2 and [word.start_s for word in words] == pytest.approx(starts)
+    assert [word.text for word in clips.word_times(["one two"], ["en"])[0]] == ["one", "two"]

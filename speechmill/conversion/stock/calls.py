@@ -22,7 +22,8 @@ _FOR_CONVERTED = {
     ("whisper", "faster-whisper"): "faster_whisper.py.jinja",
     ("ctc", "onnxruntime"): "onnx_ctc.py.jinja",
     ("ctc", "sherpa-onnx"): "sherpa_ctc.py.jinja",
-    ("transducer", "onnxruntime"): "onnx_transducer.py.jinja",
+    ("transducer", "onnxruntime"): "onnx_parakeet.py.jinja",
+    ("parakeet_ctc", "onnxruntime"): "onnx_parakeet.py.jinja",
 }
 _SHARED = {"base": "call.py.jinja", "ctc_decoding": "ctc_decoding.py.jinja"}
 _WINDOW_S = 30

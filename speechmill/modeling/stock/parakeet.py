@@ -1,7 +1,7 @@
 """Runs a Parakeet in transformers' layout, which needs no NeMo."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,14 @@ State = tuple[Tensor, Tensor]
 
 @dataclass(frozen=True)
 class Networks:
+    folder: Path
     model: Any
     extractor: Any
-    tokenizer: Path
     offsets: Mapping[str, Tensor]  # What each language adds to the joiner's input.
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> "Networks":
-        tokenizer = require_file(folder, "tokenizer.json")
+        require_file(folder, "tokenizer.json")
         require_file(folder, "processor_config.json", "preprocessor_config.json")
         model, offsets = load_parakeet(folder).to(device).requires_grad_(False), {}
         from transformers import ParakeetFeatureExtractor
@@ -37,7 +37,7 @@ class Networks:
             own = model.encoder.layers[-1].norm_out.bias
             for language, bias in load_file(folder / _LANGUAGE_BIASES, str(device)).items():
                 offsets[language] = model.encoder_projector.weight @ (bias - own)
-        return cls(model, ParakeetFeatureExtractor.from_pretrained(folder), tokenizer, offsets)
+        return cls(folder, model, ParakeetFeatureExtractor.from_pretrained(folder), offsets)
 
     @property
     def is_ctc(self) -> bool:
@@ -48,9 +48,17 @@ class Networks:
         return 2 * self.extractor.hop_length  # For a standard deviation.
 
     @property
-    def frame_s(self) -> float:
-        samples = self.extractor.hop_length * self.model.encoder.config.subsampling_factor
-        return samples / self.extractor.sampling_rate
+    def blank(self) -> int:
+        return self.model.config.pad_token_id if self.is_ctc else self.model.config.blank_token_id
+
+    def parts(self, trained: Sequence[str]) -> Parts:
+        """`trained` has an export's languages, and is empty for a model from elsewhere."""
+        pieces = Pieces.from_tokenizer(self.folder / "tokenizer.json", self.model.config.vocab_size)
+        rate, languages = self.extractor.sampling_rate, [*trained] or sorted(self.offsets)
+        frame_s = self.extractor.hop_length * self.model.encoder.config.subsampling_factor / rate
+        return Parts(
+            self.folder, self.encode, pieces, rate, frame_s, languages or None, not languages
+        )
 
     @torch.inference_mode()
     def encode(self, waveforms: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -82,7 +90,7 @@ class Networks:
         return Heads(
             *on_arrays(predict, lambda frames, p: joint(p, frames + offset), self.model.device),
             (2, config.num_decoder_layers, config.decoder_hidden_size),
-            config.blank_token_id,
+            self.blank,
             getattr(config, "durations", ()),
             config.max_symbols_per_step,
         )
@@ -91,22 +99,10 @@ class Networks:
 def open_parakeet(
     folder: Path, device: torch.device, trained: Sequence[str]
 ) -> Transducer | CtcParakeet:
-    """`trained` has an export's languages, and is empty for a model from elsewhere."""
     networks = Networks.load(folder, device)
-    pieces, config = Pieces.from_tokenizer(networks.tokenizer), networks.model.config
-    names = [*pieces.names, *[""] * config.vocab_size][: config.vocab_size]
-    parts = Parts(
-        folder,
-        networks.encode,
-        replace(pieces, names=names),
-        networks.extractor.sampling_rate,
-        networks.frame_s,
-        [*trained] or sorted(networks.offsets) or None,
-        keeps_to_script=not (trained or networks.offsets),
-    )
     if networks.is_ctc:
-        return CtcParakeet(parts, config.pad_token_id)
-    return Transducer(parts, networks.heads)
+        return CtcParakeet(networks.parts(trained), networks.blank)
+    return Transducer(networks.parts(trained), networks.heads)
 
 
 def on_arrays(

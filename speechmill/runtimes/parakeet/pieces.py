@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -22,19 +23,22 @@ class Pieces:
     names: Sequence[str]  # By id. The blank may follow the last.
     encode: Callable[[str], list[int]]
     decode: Callable[[list[int]], str]
-    _foreign: dict[str, np.ndarray] = field(default_factory=dict)
+    _foreign: dict[tuple[str, ...], np.ndarray | None] = field(default_factory=dict)
 
     @classmethod
-    def from_tokenizer(cls, file: Path) -> Self:
+    def from_tokenizer(cls, file: Path, size: int) -> Self:
+        """`size` is the number of the model's tokens, with the blank."""
         from tokenizers import Tokenizer
 
         tokenizer = Tokenizer.from_file(str(file))
         tokenizer.encode_special_tokens = True  # "<pad>" in a transcript is text.
-        names = [tokenizer.id_to_token(n) or "" for n in range(tokenizer.get_vocab_size())]
+        names = [tokenizer.id_to_token(n) or "" for n in range(size)]
         return cls(
             names,
-            lambda word: tokenizer.encode(word, add_special_tokens=False).ids,
-            lambda ids: tokenizer.decode([n for n in ids if n < len(names) and _is_text(names[n])]),
+            lambda word: [
+                n for n in tokenizer.encode(word, add_special_tokens=False).ids if n < size
+            ],
+            lambda ids: tokenizer.decode([n for n in ids if _is_text(names[n])]),
         )
 
     @classmethod
@@ -50,14 +54,17 @@ class Pieces:
     def text(self, ids: Sequence[int]) -> str:
         return " ".join(self.decode([*ids]).split())
 
-    def spell(self, text: str, written: Sequence[int]) -> list[list[int]]:
-        """Each word's ids. A word that the model has `written` keeps the pieces that it chose."""
+    def words(self, ids: Sequence[int]) -> list[list[int]]:
         words: list[list[int]] = []
-        for number in written:
-            if not words or self.names[number].startswith(WORD_START):
+        for number in ids:
+            if not words or (self.names[number].startswith(WORD_START) and self.text(words[-1])):
                 words.append([])
             words[-1].append(number)
-        own = {self.text(word): word for word in words}
+        return words
+
+    def spell(self, text: str, written: Sequence[int]) -> list[list[int]]:
+        """Each word's ids. A word that the model has `written` keeps the pieces that it chose."""
+        own = {self.text(word): word for word in self.words(written)}
         return [
             own.get(word) or [n for n in self.encode(word) if _is_text(self.names[n])]
             for word in text.split()
@@ -65,20 +72,23 @@ class Pieces:
 
     def foreign(self, language: str, model: Path) -> np.ndarray:
         """The ids of the pieces with a letter of another script than the language's."""
-        if language not in self._foreign:
-            self._foreign[language] = self._find_foreign(language, model)
-        return self._foreign[language]
-
-    def _find_foreign(self, language: str, model: Path) -> np.ndarray:
-        if not (scripts := _scripts_of(language)):
-            return np.zeros(0, int)
-        own = "".join(rf"\p{{scx={script}}}" for script in scripts)
-        texts = {n: name for n, name in enumerate(self.names) if _is_text(name)}
-        if not any(map(regex.compile(rf"[{own}]|{_BYTE.pattern}").match, texts.values())):
+        if (scripts := _scripts_of(language)) not in self._foreign:
+            self._foreign[scripts] = self._outside(scripts) if scripts else np.zeros(0, int)
+        if (found := self._foreign[scripts]) is None:
             raise UserError(
                 f'{model} cannot write the language "{language}": it has no letter of its script. '
                 "Name another model, or fine-tune this one."
             )
+        return found
+
+    def _outside(self, scripts: Sequence[str]) -> np.ndarray | None:
+        """None if no piece is within them."""
+        own = "".join(rf"\p{{scx={script}}}" for script in scripts)
+        texts = {n: name for n, name in enumerate(self.names) if _is_text(name)}
+        if not any(
+            map(regex.compile(rf"(?=\p{{L}})[{own}]|{_BYTE.pattern}").match, texts.values())
+        ):
+            return None
         other = regex.compile(rf"(?![{own}\p{{scx=Common}}])\p{{L}}")
         found = [n for n, name in texts.items() if other.search(name) and not _BYTE.match(name)]
         return np.array(found, int)
@@ -88,10 +98,11 @@ def _is_text(name: str) -> bool:
     return not _NO_TEXT.fullmatch(name)
 
 
-def _scripts_of(code: str) -> list[str]:
+@lru_cache(1024)
+def _scripts_of(code: str) -> tuple[str, ...]:
     """By their names or ISO 15924 codes. Empty if they are not known."""
     if not (language := Languages().find(code)):
-        return []
+        return ()
     scripts = language.script.split("/")
     if scripts == ["Other"]:
         import langcodes
@@ -100,5 +111,5 @@ def _scripts_of(code: str) -> list[str]:
     try:
         regex.compile(rf"\p{{scx={scripts[0]}}}")
     except regex.error:
-        return []
-    return scripts + _MORE_SCRIPTS.get(language.code, [])
+        return ()
+    return (*scripts, *_MORE_SCRIPTS.get(language.code, ()))

@@ -19,6 +19,7 @@ class Hypothesis:
     score: float = 0.0
     tokens: tuple[int, ...] = ()
     frames: tuple[int, ...] = ()  # Where each token was written.
+    stops: tuple[int, ...] = ()  # Where each led.
     frame: int = 0  # The next to be read.
 
 
@@ -69,14 +70,15 @@ def _extensions(
 ) -> Iterator[Hypothesis]:
     is_crowded = one.frames[-heads.most_per_frame :].count(one.frame) + 1 >= heads.most_per_frame
     for token in _highest(tokens, beams):
-        longer = one
-        if token != heads.blank:
-            written = (*one.tokens, token), (*one.frames, one.frame)
-            longer = replace(one, tokens=written[0], frames=written[1], is_stale=True)
         for kind in _highest(leaps, beams):
-            leap = max(heads.leaps[kind], token == heads.blank or is_crowded)
-            score = one.score + float(tokens[token] + leaps[kind])
-            yield replace(longer, score=score, frame=min(one.frame + leap, end))
+            frame = min(one.frame + max(heads.leaps[kind], token == heads.blank or is_crowded), end)
+            longer = replace(one, score=one.score + float(tokens[token] + leaps[kind]), frame=frame)
+            if token != heads.blank:
+                longer.tokens += (token,)
+                longer.frames += (one.frame,)
+                longer.stops += (frame,)
+                longer.is_stale = True
+            yield longer
 
 
 def _highest(scores: np.ndarray, count: int) -> list[int]:

@@ -12,6 +12,7 @@ from speechmill.evaluation.transcriber import (
     EncodedClips,
     EncodingTranscriber,
     Likelihood,
+    Word,
     require_languages,
     words_of,
 )
@@ -88,8 +89,26 @@ class _Clips(EncodedClips):
             predicted = predictions(heads, [*spelt.values()]) if spelt else []
             for (at, ids), rows in zip(spelt.items(), predicted, strict=True):
                 if paths := sum_paths(heads, self.encoded[at], ids, rows, heard[at]):
-                    found[at] = self._likelihood(texts[at], words[at], paths)
+                    scored = self._words(texts[at], words[at], paths)
+                    found[at] = Likelihood(paths.total, paths.best, scored, paths.taken.tolist())
         return found
+
+    def word_times(self, texts: Sequence[str], languages: Sequence[str]) -> list[Sequence[Word]]:
+        """Those of a text that a search has just written cost nothing, and have no scores."""
+        pieces, found = self.model.parts.pieces, {}
+        for (at, _, _), one in self._searched.items():
+            words = pieces.words(one.tokens)
+            if [*map(pieces.text, words)] == texts[at].split():
+                starts, nothing = np.array(one.frames), np.zeros(len(one.tokens))
+                spans = np.column_stack([starts, np.maximum(one.stops, starts + 1)])
+                found[at] = self._words(texts[at], words, Paths(0.0, 0.0, nothing, nothing, spans))
+        return [
+            found[at] if at in found else self._alone(at).likelihoods([text], [language])[0].words
+            for at, (text, language) in enumerate(zip(texts, languages, strict=True))
+        ]
+
+    def _alone(self, at: int) -> "_Clips":
+        return _Clips(self.model, self.encoded[at : at + 1])
 
     def _search(self, languages: Sequence[str], beams: int) -> list[Hypothesis]:
         keys = [(at, language, beams) for at, language in enumerate(languages)]
@@ -101,7 +120,7 @@ class _Clips(EncodedClips):
                 self._searched.update(zip(new, found, strict=True))
         return [self._searched[key] for key in keys]
 
-    def _likelihood(self, text: str, words: list[list[int]], paths: Paths) -> Likelihood:
+    def _words(self, text: str, words: list[list[int]], paths: Paths) -> list[Word]:
         parts, owners = self.model.parts, [at for at, word in enumerate(words) for _ in word]
         spans_s = paths.spans * parts.frame_s
         # A full stop is written some way into the pause, and is no part of the word's time.
@@ -109,8 +128,7 @@ class _Clips(EncodedClips):
             is_mark = not any(map(str.isalnum, parts.pieces.names[number]))
             if is_mark and at and owners[at - 1] == owners[at]:
                 spans_s[at] = spans_s[at - 1, 1]
-        timed = words_of(text, owners, paths.taken, paths.likeliest, spans_s)
-        return Likelihood(paths.total, paths.best, timed, paths.taken.tolist())
+        return words_of(text, owners, paths.taken, paths.likeliest, spans_s)
 
 
 class CtcParakeet(CtcTranscriber):
