@@ -83,6 +83,10 @@ def load_params(root: Path = ROOT) -> Params:
     models = {
         name: resolve_entry(entry, root, f"models.{name}") for name, entry in file.models.items()
     }
+    for name in file.publish.license if isinstance(file.publish.license, dict) else ():
+        if name not in models:
+            hint = did_you_mean(name, models)
+            raise UserError(f'params.yaml, publish.license: there is no model "{name}"{hint}')
     return Params(file.corpus, models, file.publish, file.prune, read_audits(file.audit, models))
 
 

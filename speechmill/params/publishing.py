@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from speechmill.base.settings import Settings
+from speechmill.base.settings import Settings, added
 
 Form = Literal["ct2", "ct2-int8", "onnx", "onnx-int8"]
 
@@ -59,6 +59,8 @@ class GateSettings(Settings):
 class PublishSettings(Settings):
     url: str = "data/releases"  # A folder, or s3://bucket/prefix on R2.
     gate: GateSettings = GateSettings()
+    # The Hub's identifier, for the model card: one for all entries, or one for each by name.
+    license: str | dict[str, str] | None = added(None)
 
     @field_validator("url")
     @classmethod
@@ -71,6 +73,15 @@ class PublishSettings(Settings):
                 "environment or .env; see docs/how-to/publish.md."
             )
         return url
+
+    @field_validator("license")
+    @classmethod
+    def _hub_identifiers(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: cls._hub_identifiers(one) for name, one in value.items()}
+        if value is not None and not re.fullmatch(r"[A-Za-z][A-Za-z0-9.+_-]*", value):
+            raise ValueError("expected the Hub's identifier, such as apache-2.0 or cc-by-4.0.")
+        return value and value.lower()
 
 
 class PruneSettings(Settings):

@@ -7,6 +7,7 @@ from typing import Any
 from speechmill.base.markup import as_markdown
 from speechmill.evaluation.reports.remarks import remarks
 from speechmill.release.catalog import Manifest
+from speechmill.release.hub_metadata import hub_metadata
 
 
 def model_card(name: str, version: str, manifest: Manifest) -> bytes:
@@ -66,14 +67,14 @@ def _usage(name: str, version: str, manifest: Manifest) -> Iterator[str]:
         yield "| Form | Checked in | Clips | CER of the export | CER | MB |"
         yield "| --- | --- | --: | --: | --: | --: |"
         for form, check in manifest.converted.items():
-            rates, size = " | ".join(map(percent, check["cer"])), check["bytes"][1] / 1e6
+            rates = " | ".join(map(percent, check.get("cer", (None, None))))  # A voice has none.
+            size = check["bytes"][1] / 1e6
             yield f"| {form} | {check['runtime']} | {check['clips']:,} | {rates} | {size:,.1f} |"
 
 
 def _lines(name: str, version: str, manifest: Manifest) -> Iterator[str]:
     lineage = manifest.lineage
-    yield from ("---", f"language: {json.dumps(lineage.get('languages', []))}")
-    yield from ("tags: [speechmill]", "---", "", f"# {name} {version}", "")
+    yield from ("---", hub_metadata(name, manifest), "---", "", f"# {name} {version}", "")
     yield "Trained and published by Speechmill. To download it and verify its files:"
     yield from ("", "```sh", f"speechmill pull {name} --version {version} --out {name}", "```")
     yield from _usage(name, version, manifest)

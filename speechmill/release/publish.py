@@ -74,6 +74,7 @@ def publish(
         if is_live and version != live:
             for folder, form in forms.items():
                 upload_form(store, name, str(live), form.form, folder)
+            _renew_card(store, name, str(live), lineage)
             return Receipt("unchanged", live, Verdict(notes=["It has this export's weights."]))
         if verdict.reasons:
             return Receipt("refused" if verdict.decided else "undecided", live, verdict)
@@ -169,10 +170,7 @@ def _seal(store: Store, name: str, version: str, manifest: Manifest) -> None:
     folder = f"{name}/{version}"
     card_key = f"{folder}/{CARD}"
     if store.read(f"{folder}/{MANIFEST}") is not None:
-        first, _ = catalog.read_manifest(store, name, version)
-        card, stored = model_card(name, version, first), store.read(card_key)
-        if stored != card and hashlib.sha256(card).hexdigest() == first.files.get(CARD):
-            store.swap(card_key, stored, card)
+        _renew_card(store, name, version, manifest.lineage)
         return
     if store.read(card_key) is None:
         store.swap(card_key, None, model_card(name, version, manifest))
@@ -182,3 +180,25 @@ def _seal(store: Store, name: str, version: str, manifest: Manifest) -> None:
     manifest.published_at = datetime.now(UTC).isoformat(timespec="seconds")
     store.swap(f"{folder}/{MANIFEST}", None, manifest.encode())
     catalog.read_manifest(store, name, version)
+
+
+def _renew_card(store: Store, name: str, version: str, lineage: dict[str, Any]) -> None:
+    """Mends a damaged card, and gives a release the licence that was stated after it.
+
+    The manifest changes first. `pull` writes the card from it, so a kill in between is harmless.
+    """
+    manifest, seen = catalog.read_manifest(store, name, version)
+    card_key, licence = f"{name}/{version}/{CARD}", lineage.get("license")
+    stored = store.read(card_key)
+    digest = None if stored is None else hashlib.sha256(stored).hexdigest()
+    if licence not in (None, manifest.lineage.get("license")):
+        manifest.lineage["license"] = licence
+        if "base_model" in lineage and _is_of_run(store, name, version, lineage):
+            manifest.lineage["base_model"] = lineage["base_model"]
+    elif manifest.files.get(CARD) in (None, digest):
+        return
+    card = model_card(name, version, manifest)
+    manifest.files[CARD] = hashlib.sha256(card).hexdigest()
+    renewed = manifest.encode()
+    if renewed == seen or store.swap(f"{name}/{version}/{MANIFEST}", seen, renewed):
+        store.swap(card_key, stored, card)

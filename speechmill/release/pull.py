@@ -10,7 +10,8 @@ from speechmill.base.errors import UserError
 from speechmill.base.files import sha256_file
 from speechmill.base.progress import progress
 from speechmill.release import catalog
-from speechmill.release.catalog import MANIFEST
+from speechmill.release.card import model_card
+from speechmill.release.catalog import CARD, MANIFEST, Manifest
 from speechmill.release.converted_forms import stored_forms
 from speechmill.release.store import Store
 
@@ -54,7 +55,8 @@ def pull(
         total_mb += catalog.stored_bytes(store, name, part, manifest) / 1e6
         files = {**manifest.files, MANIFEST: hashlib.sha256(manifest_bytes).hexdigest()}
         digests |= {inner + file: digest for file, digest in files.items()}
-    wanted = [file for file, digest in digests.items() if not _already_there(out, file, digest)]
+    outdated = _outdated_card(out, digests)
+    wanted = [f for f, digest in digests.items() if f in outdated or not _is_there(out, f, digest)]
 
     existed = out.exists()
     out.mkdir(parents=True, exist_ok=True)
@@ -66,6 +68,9 @@ def pull(
             for file in wanted:
                 key, path = f"{name}/{place}/{file}", Path(aside, file)
                 store.get_file(key, path, lambda received: advance(received / 1e6))
+                if file == CARD and place == version and sha256_file(path) != digests[file]:
+                    manifest = catalog.read_manifest(store, name, version)[0]
+                    path.write_bytes(model_card(name, version, manifest))
                 if sha256_file(path) != digests[file]:
                     raise UserError(
                         f"{store.url(key)} fails its checksum, so nothing was pulled. Publish "
@@ -81,7 +86,18 @@ def pull(
     return version
 
 
-def _already_there(out: Path, file: str, digest: str) -> bool:
+def _outdated_card(out: Path, digests: dict[str, str]) -> tuple[str, ...]:
+    """The card and the manifest, if `out` has this release from before its licence was stated."""
+    with suppress(UserError, OSError):
+        old = Manifest.decode((out / MANIFEST).read_bytes(), str(out)).files
+        card = old.pop(CARD, None)
+        is_unedited = sha256_file(out / CARD) == card
+        if is_unedited and card != digests.get(CARD) and old.items() <= digests.items():
+            return CARD, MANIFEST
+    return ()
+
+
+def _is_there(out: Path, file: str, digest: str) -> bool:
     """Raises if writing `file` would replace something of the user's, or leave `out` by a link."""
     target = out / file
     in_the_way = [

@@ -1,9 +1,11 @@
 """Where a release came from: its code, settings, data and run."""
 
 import platform
+import re
 from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,7 @@ def describe_lineage(params: Params, name: str) -> dict[str, Any]:
     return {
         **asdict(export),
         "started_from": entry.train.resume_from or (pin.version if pin else entry.pretrained),
+        **_for_the_hub(params, name),
         "git": git_commit(),
         "params": {
             "corpus": params.corpus.clean_inputs() | params.corpus.index_inputs(),
@@ -39,6 +42,17 @@ def describe_lineage(params: Params, name: str) -> dict[str, Any]:
         "libraries": _library_versions(),
         "mlflow": run and {key: run[key] for key in ("experiment_id", "run_id")},
     }
+
+
+def _for_the_hub(params: Params, name: str) -> dict[str, str]:
+    """The licence that the user stated, and the hub id that the entry starts from, if any."""
+    licence, base = params.publish.license, params.model(name).pretrained or ""
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@.+)?", base) and not Path(base).parent.is_dir()
+    values = {
+        "license": licence.get(name) if isinstance(licence, dict) else licence,
+        "base_model": base.partition("@")[0] if is_hub_id else None,
+    }
+    return {key: value for key, value in values.items() if value}
 
 
 def _hours(paths: ModelPaths) -> dict[str, dict[str, float]]:
