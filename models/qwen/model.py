@@ -14,8 +14,9 @@ from transformers import AttentionInterface, GenerationConfig, Qwen3ASRConfig
 
 from speechmill.audio.features import length_mask, spec_augment
 from speechmill.modeling.collation import pad_rows
+from speechmill.modeling.frozen import split_layers
 from speechmill.modeling.losses import causal_mask, cross_entropy, ctc_loss
-from speechmill.params.training import SpecAugmentSettings
+from speechmill.params.entry import ModelSettings
 
 from .options import Options
 from .prompt import Prompt
@@ -30,6 +31,11 @@ def audio_tokens(frames: Any) -> Any:
     """For a number or a tensor."""
     rest = frames % FRAMES_PER_SECOND
     return frames // FRAMES_PER_SECOND * TOKENS_PER_SECOND + (rest + _STRIDE - 1) // _STRIDE
+
+
+def frames_of(tokens: Tensor) -> Tensor:
+    """A number of frames that gives as many tokens."""
+    return tokens // TOKENS_PER_SECOND * FRAMES_PER_SECOND + tokens % TOKENS_PER_SECOND * _STRIDE
 
 
 def new_config(options: Options, vocab_size: int) -> Any:
@@ -112,19 +118,28 @@ def set_attention(asr: Any, decoder: str) -> None:
 
 def encode(asr: Any, mel: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
     """[batch, tokens, width], and [batch, tokens]: true where there is audio."""
-    tower, (batch, longest, bins) = asr.model.audio_tower, mel.shape
+    tower = asr.model.audio_tower
+    states, audio_mask = _run_layers(tower.layers, _front_end(tower, mel), frames)
+    return tower.ln_post(states), audio_mask
+
+
+def _front_end(tower: Any, mel: Tensor) -> Tensor:
+    batch, longest, bins = mel.shape
     states = functional.pad(mel, (0, 0, 0, -longest % FRAMES_PER_SECOND))
     states = states.view(-1, 1, FRAMES_PER_SECOND, bins).transpose(2, 3)
     for convolution in (tower.conv2d1, tower.conv2d2, tower.conv2d3):
         states = functional.gelu(convolution(states))
     states = tower.conv_out(states.permute(0, 3, 1, 2).flatten(2))
     states = states + tower.positional_embedding(TOKENS_PER_SECOND)
-    audio_mask = length_mask(audio_tokens(frames), audio_tokens(longest))
-    states = states.view(batch, -1, states.shape[-1])[:, : audio_mask.shape[1]].flatten(0, 1)
+    return states.view(batch, -1, states.shape[-1])[:, : audio_tokens(longest)]
+
+
+def _run_layers(layers: Any, states: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+    audio_mask, states = length_mask(audio_tokens(frames), states.shape[1]), states.flatten(0, 1)
     whole = torch.tensor([0, len(states)], device="cpu")  # The layers read it, so it stays here.
-    for layer in tower.layers:
+    for layer in layers:
         (states,) = layer(states, whole, audio_mask=audio_mask)
-    return tower.ln_post(states).unflatten(0, (batch, -1)), audio_mask
+    return states.unflatten(0, audio_mask.shape), audio_mask
 
 
 def embed(asr: Any, inputs: Tensor, start: int, states: Tensor, audio_mask: Tensor) -> Tensor:
@@ -139,14 +154,31 @@ def embed(asr: Any, inputs: Tensor, start: int, states: Tensor, audio_mask: Tens
 class ModelWithLoss(nn.Module):
     """Only `asr` is exported."""
 
-    def __init__(
-        self, asr: Any, prompt: Prompt, options: Options, masks: SpecAugmentSettings
-    ) -> None:
+    def __init__(self, asr: Any, prompt: Prompt, options: Options, settings: ModelSettings) -> None:
         super().__init__()
         self.asr, self.start, self.blank = asr, len(prompt.before), prompt.pad
-        self.label_smoothing, self.masks = options.label_smoothing, masks.model_dump()
+        self.label_smoothing = options.label_smoothing
+        self.masks = settings.train.spec_augment.model_dump()
+        self.top_layers, self.stores_frozen = settings.train.top_layers, settings.stores_frozen
         shape = asr.config.audio_config.d_model, asr.config.text_config.vocab_size
         self.ctc = nn.Linear(*shape) if options.ctc_weight else None
+
+    def frozen_output(self, mel: Tensor, frames: Tensor) -> Tensor:
+        tower = self.asr.model.audio_tower
+        frozen, _ = split_layers(tower.layers, self.top_layers)
+        return _run_layers(frozen, _front_end(tower, mel), frames)[0]
+
+    def encode(self, mel: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the frozen layers' output is stored, `mel` is that."""
+        tower, masks = self.asr.model.audio_tower, self.masks
+        if self.top_layers is None:
+            mel = spec_augment(mel, frames, **masks) if self.training else mel
+            return encode(self.asr, mel, frames)
+        states = mel if self.stores_frozen else self.frozen_output(mel, frames)
+        states = spec_augment(states, audio_tokens(frames), **masks) if self.training else states
+        _, trained = split_layers(tower.layers, self.top_layers)
+        states, audio_mask = _run_layers(trained, states, frames)
+        return tower.ln_post(states), audio_mask
 
     def forward(
         self,
@@ -159,9 +191,7 @@ class ModelWithLoss(nn.Module):
         text_lengths: Tensor,
         given: Tensor,  # [batch]: the tokens before each transcript, for `predict`.
     ) -> dict[str, Tensor]:
-        if self.training:
-            mel = spec_augment(mel, frames, **self.masks)
-        states, audio_mask = encode(self.asr, mel, frames)
+        states, audio_mask = self.encode(mel, frames)
         decoder = self.asr.model.language_model
         # Padding comes last, so no token sees it, and the causal kernels need no mask.
         mask = causal_mask(inputs) if decoder.config._attn_implementation == "eager" else None

@@ -20,6 +20,7 @@ from transformers.utils import is_flash_attn_2_available
 from speechmill.base.errors import UserError
 from speechmill.base.files import read_json
 from speechmill.modeling.collation import encode_transcripts
+from speechmill.modeling.frozen import split_layers
 from speechmill.modeling.losses import collate_ctc, collate_labels
 from speechmill.modeling.pretrained import fetch_pretrained, read_pretrained
 from speechmill.modeling.recipe import require_attention
@@ -35,7 +36,7 @@ from .model import (
     ModelWithLoss,
     audio_tokens,
     embed,
-    encode,
+    frames_of,
     log_mel,
     name_tokens,
     new_config,
@@ -111,12 +112,15 @@ class Qwen(SpeechToText):
         clips = [
             e.audio if e.audio.ndim == 2 else log_mel(self._extractor, e.audio) for e in examples
         ]
-        prefixes = [prompt.around(audio_tokens(len(mel))) for mel in clips]
+        heard = pad_clips(clips)
+        if self.stores_frozen and examples[0].audio.ndim == 2:
+            heard["frames"] = frames_of(heard["frames"])
+        prefixes = [prompt.around(tokens) for tokens in audio_tokens(heard["frames"]).tolist()]
         tags = [prompt.tags[example.utterance.language] for example in examples]
         texts = encode_transcripts(self._tokenizer, examples)
         targets = [tag + text for tag, text in zip(tags, texts, strict=True)]
         tensors = {
-            **pad_clips(clips),
+            **heard,
             **collate_labels(prefixes, targets, end=prompt.end, pad=prompt.pad),
             **collate_ctc(texts),
             "given": torch.tensor([len(a) + len(b) for a, b in zip(prefixes, tags, strict=True)]),
@@ -148,7 +152,7 @@ class Qwen(SpeechToText):
             layer.self_attn.attention_dropout = train.dropout or 0.0
         set_attention(asr, attention)
         asr.generation_config = generation
-        return ModelWithLoss(asr, self._prompt, self._options, train.spec_augment)
+        return ModelWithLoss(asr, self._prompt, self._options, self.settings)
 
     def _attention(self) -> str:
         require_attention(self.settings, "auto", "sdpa", "eager", _FLASH)
@@ -179,9 +183,19 @@ class Qwen(SpeechToText):
     def blocks(self, model: Any) -> Sequence[nn.Module]:
         return [*model.asr.model.audio_tower.layers, *model.asr.model.language_model.layers]
 
+    def frozen_layers(self, model: Any) -> Sequence[nn.Module]:
+        frozen, _ = split_layers(model.asr.model.audio_tower.layers, model.top_layers)
+        return [*self.groups(model)["front_end"], *frozen]
+
+    def frozen_output(
+        self, model: Any, tensors: Mapping[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        frames = tensors["frames"]
+        return model.frozen_output(tensors["mel"], frames), audio_tokens(frames)
+
     def predict(self, model: Any, tensors: Mapping[str, torch.Tensor]) -> list[str]:
         asr, frames = model.asr, tensors["frames"]
-        embedded = embed(asr, tensors["inputs"], model.start, *encode(asr, tensors["mel"], frames))
+        embedded = embed(asr, tensors["inputs"], model.start, *model.encode(tensors["mel"], frames))
         return generate(asr, self._tokenizer, embedded, tensors["given"], frames, beams=1)
 
     def export(self, model: Any, out: Path) -> None:

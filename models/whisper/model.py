@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from speechmill.audio.features import spec_augment
+from speechmill.modeling.frozen import split_layers
 from speechmill.modeling.losses import causal_mask, cross_entropy
-from speechmill.params.training import SpecAugmentSettings
+from speechmill.params.entry import ModelSettings
 
 from .options import POSITIONS_PER_SECOND, Options
 
@@ -52,34 +53,53 @@ def fill_window(extractor: Any, clips: Sequence[np.ndarray], frames: int | None 
     return torch.from_numpy(np.stack(rows, dtype=np.float32))
 
 
-def encode(encoder: Any, mel: Tensor) -> Tensor:
-    """The stock encoder's pass over [batch, frames, mels], for any frames up to its window."""
+def _front_end(encoder: Any, mel: Tensor) -> Tensor:
     hidden = functional.gelu(encoder.conv1(mel.transpose(1, 2)))
     hidden = functional.gelu(encoder.conv2(hidden)).transpose(1, 2)
-    hidden = hidden + encoder.embed_positions.weight[: hidden.shape[1]]
-    hidden = functional.dropout(hidden, encoder.dropout, encoder.training)
-    for layer in encoder.layers:
-        hidden = layer(hidden, None)
-    return encoder.layer_norm(hidden)
+    return hidden + encoder.embed_positions.weight[: hidden.shape[1]]
 
 
 class ModelWithLoss(nn.Module):
     """Only `asr` is exported."""
 
-    def __init__(self, asr: Any, options: Options, masks: SpecAugmentSettings) -> None:
+    def __init__(self, asr: Any, options: Options, settings: ModelSettings) -> None:
         super().__init__()
-        self.asr = asr
-        self.label_smoothing, self.masks = options.label_smoothing, masks.model_dump()
+        self.asr, self.label_smoothing = asr, options.label_smoothing
+        self.masks = settings.train.spec_augment.model_dump()
+        self.top_layers, self.stores_frozen = settings.train.top_layers, settings.stores_frozen
+
+    def frozen_output(self, mel: Tensor) -> Tensor:
+        encoder = self.asr.model.encoder
+        hidden = _front_end(encoder, mel)
+        for layer in split_layers(encoder.layers, self.top_layers)[0]:
+            hidden = layer(hidden, None)
+        return hidden
+
+    def encode(self, mel: Tensor, frames: Tensor) -> Tensor:
+        """The stock encoder's pass over [batch, frames, mels], for any frames up to its window.
+
+        Where the frozen layers' output is stored, `mel` is that.
+        """
+        encoder, masks = self.asr.model.encoder, self.masks
+        if self.top_layers is None:
+            hidden = _front_end(
+                encoder, spec_augment(mel, frames, **masks) if self.training else mel
+            )
+            hidden = functional.dropout(hidden, encoder.dropout, encoder.training)
+        else:
+            hidden = mel if self.stores_frozen else self.frozen_output(mel)
+            hidden = spec_augment(hidden, frames // 2, **masks) if self.training else hidden
+        for layer in split_layers(encoder.layers, self.top_layers)[1]:
+            hidden = layer(hidden, None)
+        return encoder.layer_norm(hidden)
 
     def forward(
         self, mel: Tensor, frames: Tensor, inputs: Tensor, positions: Tensor, labels: Tensor
     ) -> dict[str, Tensor]:
-        if self.training:
-            mel = spec_augment(mel, frames, **self.masks)
         hidden = self.asr.model.decoder(
             input_ids=inputs,
             attention_mask=causal_mask(inputs),
-            encoder_hidden_states=encode(self.asr.model.encoder, mel),
+            encoder_hidden_states=self.encode(mel, frames),
             use_cache=False,
         ).last_hidden_state
         head = self.asr.proj_out

@@ -14,10 +14,12 @@ from transformers import (
     WhisperProcessor,
     WhisperTokenizer,
 )
+from transformers.modeling_outputs import BaseModelOutput
 
 from speechmill.base.errors import UserError
 from speechmill.base.files import read_json
 from speechmill.modeling.collation import encode_transcripts
+from speechmill.modeling.frozen import split_layers
 from speechmill.modeling.losses import collate_labels
 from speechmill.modeling.pretrained import fetch_pretrained, read_pretrained
 from speechmill.modeling.recipe import require_attention
@@ -27,7 +29,7 @@ from speechmill.recipe import Batch, Example, ModelSettings, SpeechToText
 from speechmill.text.tokenizers import load_tokenizer, spell_new_tokens
 
 from .inference import WhisperTranscriber, generate
-from .model import ModelWithLoss, draw_window, fill_window, log_mel, set_window
+from .model import FRAMES_PER_SECOND, ModelWithLoss, draw_window, fill_window, log_mel, set_window
 from .options import Options
 from .prompt import is_english_only, language_token, prompts_by_language
 from .tokenizer import WhisperTokenizerWriter, new_config
@@ -60,9 +62,14 @@ class Whisper(WhisperTokenizerWriter, SpeechToText):
         window = None
         if self._options.window == "batch":
             window = draw_window(self._extractor, clips, self._options.full_window_share, rng)
+        frames = [len(mel) for mel in clips]
+        if self.settings.train.top_layers is not None:  # Stored output does not show them.
+            frames = [int(e.utterance.duration_s * FRAMES_PER_SECOND) + 1 for e in examples]
+        if self.stores_frozen and examples[0].audio.ndim == 2:
+            window = len(clips[0])
         tensors = {
             "mel": fill_window(self._extractor, clips, window),
-            "frames": torch.tensor([len(mel) for mel in clips]),
+            "frames": torch.tensor(frames),
             **collate_labels(prompts, texts, end=end, pad=end),
         }
         return Batch(tensors, {"text": len(tensors["labels"])})
@@ -74,6 +81,11 @@ class Whisper(WhisperTokenizerWriter, SpeechToText):
             raise UserError(
                 "batch: auto cannot measure a window that changes. Give caps under `batch`, or "
                 "set model.window to longest."
+            )
+        if self._options.window == "batch" and self.stores_frozen:
+            raise UserError(
+                "features.precompute: the frozen layers' output depends on the window, so it must "
+                "not change. Set model.window to longest."
             )
         names = ("bos", "eos", "pad", "decoder_start")
         settings = {f"{n}_token_id": getattr(self._generation, f"{n}_token_id") for n in names}
@@ -94,7 +106,7 @@ class Whisper(WhisperTokenizerWriter, SpeechToText):
         set_window(asr, self._extractor.chunk_length)
         asr.set_attn_implementation(train.attention)
         asr.generation_config = self._generation
-        return ModelWithLoss(asr, self._options, train.spec_augment)
+        return ModelWithLoss(asr, self._options, self.settings)
 
     def _load_pretrained(self, folder: Path, settings: dict[str, Any]) -> Any:
         config = WhisperConfig.from_pretrained(folder)
@@ -124,12 +136,26 @@ class Whisper(WhisperTokenizerWriter, SpeechToText):
     def blocks(self, model: Any) -> Sequence[nn.Module]:
         return [*model.asr.model.encoder.layers, *model.asr.model.decoder.layers]
 
+    def frozen_layers(self, model: Any) -> Sequence[nn.Module]:
+        encoder = model.asr.model.encoder
+        frozen, _ = split_layers(encoder.layers, model.top_layers)
+        return [encoder.conv1, encoder.conv2, encoder.embed_positions, *frozen]
+
+    def frozen_output(
+        self, model: Any, tensors: Mapping[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """All of the window, since the decoder attends to its silence too."""
+        states = model.frozen_output(tensors["mel"])
+        return states, torch.full((len(states),), states.shape[1])
+
     def predict(self, model: Any, tensors: Mapping[str, torch.Tensor]) -> list[str]:
         prompts = tensors["inputs"][:, : len(next(iter(self._prompts.values())))]
         # Always at the whole window, as the export will be used. The last frame is silence.
         mel = tensors["mel"]
-        last = torch.arange(self._extractor.nb_max_frames).clamp(max=mel.shape[1] - 1)
-        encoded = model.asr.model.encoder(mel[:, last.to(mel.device)].transpose(1, 2))
+        if not self.stores_frozen:
+            last = torch.arange(self._extractor.nb_max_frames).clamp(max=mel.shape[1] - 1)
+            mel = mel[:, last.to(mel.device)]
+        encoded = BaseModelOutput(model.encode(mel, tensors["frames"]))
         return generate(model.asr, self._tokenizer, encoded, tensors["frames"], prompts)
 
     def export(self, model: Any, out: Path) -> None:

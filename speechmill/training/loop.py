@@ -16,6 +16,7 @@ from speechmill.training.checkpoints import Checkpoints
 from speechmill.training.data import Data
 from speechmill.training.job import Job
 from speechmill.training.log import FORMAT_VERSION, Log
+from speechmill.training.memory import require_room_to_train
 from speechmill.training.meter import Meter, count_flops_per_second, peak_tflops
 from speechmill.training.model import build_model
 from speechmill.training.ranking import describe, is_out_of_patience, ranked
@@ -56,6 +57,7 @@ class Run:
         self._judge = world.gather(_judge_of(job) if world.leads else None)[0]
         self._schedule = Schedule(self._train, self._data.plan.steps_per_epoch)
         self.state = State(recipe, build_model(recipe), world)
+        require_room_to_train(self.state)
         self._checkpoints = Checkpoints(job, self.state, log)
         self._watchdog = Watchdog(world.rank, self._train.timeout_s)
         self._meter = Meter(world, self._mfu_per_speed())

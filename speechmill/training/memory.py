@@ -10,6 +10,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from speechmill.base.memory import require_memory
 from speechmill.batching.loader import Batch
 from speechmill.params.training import TrainSettings
 from speechmill.training.state import State
@@ -61,6 +62,16 @@ def held_beside(state: State, train: TrainSettings) -> float:
     # until they are scattered, and passes through a buffer as large.
     gathered = 3 * (weights - sum(blocks) + 2 * max(blocks, default=0))
     return (weights + gradients + moments + ema) / ranks + gathered - weights - gradients
+
+
+def require_room_to_train(state: State) -> None:
+    """On a CPU, for what a lone rank must hold beside the model, whatever its batches are."""
+    if state.world.device.type == "cpu" and state.world.size == 1:
+        trained = _bytes(p for p in state.model.parameters() if p.requires_grad)
+        moments = trained * (1 if state.settings.optimizer == "muon" else 2)
+        checkpoint = _bytes(state.tensors().values()) + moments  # It is copied, to be written.
+        way_out = "train less, with train.top_layers or train.lora"
+        require_memory(trained + moments + checkpoint, "Training this model", way_out)
 
 
 class Passes:

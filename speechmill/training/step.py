@@ -136,9 +136,10 @@ def _accumulate(
                 terms = [losses[name] * (scale * real) for name, scale in scales.items()]
                 exchanging = last
                 state.strategy.backward(sum(terms[1:], terms[0]))
-        except torch.OutOfMemoryError:
-            raise _OutOfMemory(micro, exchanging) from None
         except Exception as error:
+            # PyTorch raises a plain RuntimeError for a CPU's memory.
+            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                raise _OutOfMemory(micro, exchanging) from None
             error.add_note(f"At step {state.progress.step + 1}, on {_names(micro)}.")
             raise
         if micro.utterances:

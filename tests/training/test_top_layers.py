@@ -7,14 +7,21 @@ from unittest import mock
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from speechmill.base.errors import UserError
+from speechmill.batching.loader import Example
 from speechmill.batching.plan import PlanInputs
 from speechmill.batching.shards import FeatureShards
 from speechmill.modeling import precompute
 from speechmill.params.entry import resolve_entry
 from speechmill.training.export import export_checkpoint
+from speechmill.training.memory import require_room_to_train
+from speechmill.training.model import build_model
+from speechmill.training.state import State
+from speechmill.training.world import World
+from tests.models.opened import export_in_process, open_recipe, use_case
 from tests.projects import assert_identical, assert_same_to_rounding, built_once
 
 pytestmark = pytest.mark.slow
@@ -140,6 +147,45 @@ def test_max_hours_draws_the_same_rows_to_store_and_to_train_on(project):
 
     duration_s = pq.read_table(project.root / "data/corpus/kept")["duration_s"].to_numpy()
     assert drawn(duration_s.sum() / 4) < drawn(duration_s.sum() / 2)
+
+
+@pytest.mark.parametrize(("name", "layers"), [("whisper", "layers"), ("qwen", "encoder.layers")])
+def test_other_recipes_learn_and_write_the_same_from_stored_output(project, name, layers):
+    recipe, _ = open_recipe(use_case(project, name, **{f"model.{layers}": 2}))
+    shutil.rmtree(project.root / "base")
+    export_in_process(project, recipe, build_model(recipe)).rename(project.root / "base")
+    project.set("models.cohere.pretrained", str(project.root / "base"))
+    project.set_train(top_layers=1, dropout=0.1, spec_augment={"time_masks": 2, "time_ratio": 0.3})
+    results = []
+    for is_stored in (False, True):
+        project.set("models.cohere.features.precompute", is_stored)
+        recipe, examples = open_recipe(project.run_stages("inventory", "tokenizer", "features"))
+        if is_stored:
+            shards = FeatureShards(project.root / "data/features/cohere")
+            examples = [Example(e.utterance, shards.read(e.utterance.row)) for e in examples]
+        model, batch = build_model(recipe), recipe.collate(examples[::12], np.random.default_rng(0))
+        sum(model(**batch.tensors).values()).backward()
+        gradients = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+        with torch.no_grad():
+            results.append((gradients, recipe.predict(model.eval(), batch.tensors)))
+    (heard, written), (gradients, texts) = results
+    torch.testing.assert_close(gradients, heard, rtol=1e-3, atol=1e-5)
+    assert [text[:5] for text in texts] == [text[:5] for text in written]
+    in_encoder = [name for name in gradients if "encoder." in name or "audio_tower." in name]
+    assert {n.partition("layers.")[2][0] for n in in_encoder if "layers." in n} == {"1"}
+    assert not [name for name in in_encoder if "conv" in name]
+
+
+def test_training_that_cannot_fit_in_memory_is_refused_before_it_starts(project):
+    recipe, _ = open_recipe(project)
+    with chdir(project.root):
+        state = State(recipe, build_model(recipe), World())
+    trained = sum(p.nbytes for p in state.model.parameters() if p.requires_grad)
+    # Gradients and two moments, and a checkpoint's copy of the weights, their EMA and the moments.
+    with mock.patch("speechmill.base.memory.free_bytes", side_effect=[8 * trained, 6 * trained]):
+        require_room_to_train(state)
+        with pytest.raises(UserError, match=r"needs .* GB of memory, .* with train\.top_layers"):
+            require_room_to_train(state)
 
 
 def test_without_a_pretrained_model_it_is_refused():

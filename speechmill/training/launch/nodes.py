@@ -15,6 +15,11 @@ from speechmill.training.launch.agent import AGENT, LIFELINE, Agents, OnLine, ag
 from speechmill.training.launch.slurm import Submission
 from speechmill.training.launch.ssh import start_on_hosts
 
+_KILLED = (
+    "The training process was killed, as the system does when memory runs out. If so, lower the "
+    "caps under `batch`, or train less, with train.top_layers or train.lora."
+)
+
 
 class Nodes(Protocol):
     def running(self) -> bool:
@@ -50,6 +55,8 @@ class _OneRank(Agents):
     def running(self) -> bool:
         if super().running():
             return True
+        if self.processes[0].returncode == -signal.SIGKILL:
+            self._on_line(_KILLED)
         if not self.processes[0].returncode or self._starts > self._job.settings.train.max_restarts:
             return False
         self.close()
