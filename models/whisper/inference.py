@@ -44,6 +44,8 @@ def generate(
 
 
 class WhisperTranscriber(EncodingTranscriber):
+    pads_to_window = True
+
     def __init__(self, folder: Path, device: torch.device) -> None:
         self._folder = folder
         self._asr = load_weights(WhisperForConditionalGeneration, folder).to(device).eval()

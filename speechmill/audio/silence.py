@@ -1,23 +1,22 @@
-"""Leaves the silence out of a recording, since models write words for it."""
+"""Cuts a recording into pieces of speech, since models write words for silence, noise and music."""
 
-import warnings
 from collections.abc import Iterator
-from functools import cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-import soxr
 
-from speechmill.audio.pauses import cut_at_pauses
+from speechmill.audio import detector
+from speechmill.audio.detector import FRAME_S, frame_levels, runs, smoothed, speech_probabilities
 
-_FRAME_S = 0.032  # Silero's.
-_VAD_RATE, _VAD_FRAME = 16_000, 512
-# Sound this loud for this long always reaches the model, so no detector's mistake can lose it.
-_LOUD_RMS, _LOUD_FRAMES = 10 ** (-35 / 20), 3
-_FLAT_RMS = 1e-5  # A third of a step of 16-bit audio.
-_SPEECH_PROBABILITY, _SPEECH_FRAMES = 0.5, 2
-_LEVELLED_FRAMES = 160  # Quiet audio is made loud for the detector, about 5 s at a time.
-_SHORTEST_SILENCE_S, _MARGIN_S = 3.0, 0.5
+_LOUD_RMS, _LOUD_FRAMES = 10 ** (-35 / 20), 3  # Fewer frames are a click.
+_LONGEST_PAUSE_S, _MARGIN_S = 3.0, 0.5
+# A loud clip up to this long is at most a few words, and gives the detector too little to go by.
+_UNJUDGED_S = 2.0
+# Speech is raised to this level, or to this share of the piece's loudest speech if that is more.
+_LEAST_RMS, _LEAST_SHARE = 0.05, 0.3
+_PAUSE_FRAMES = (3, 11, 31)  # A pause scores for each of these lengths that it fills.
 
 
 class Audio(NamedTuple):
@@ -25,90 +24,112 @@ class Audio(NamedTuple):
     waveform: np.ndarray
 
 
-def has_sound(waveform: np.ndarray, sample_rate: int) -> bool:
-    """Whether it is loud, or has quiet speech."""
-    frame = round(_FRAME_S * sample_rate)
-    return bool(_frames_with_sound(waveform, sample_rate, frame, len(waveform)).any())
+@dataclass(frozen=True)
+class Piece:
+    """What a model hears at once."""
+
+    start_s: float
+    waveform: np.ndarray
+    sample_rate: int
+    probabilities: np.ndarray  # Of speech, in each of the detector's frames.
+    is_whole: bool = False  # It is all of its clip.
+
+    @property
+    def duration_s(self) -> float:
+        return len(self.waveform) / self.sample_rate
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.duration_s
+
+    @cached_property
+    def speech(self) -> np.ndarray:
+        return detector.is_speech(self.probabilities)
+
+    @property
+    def speech_s(self) -> float:
+        return float(self.speech.sum() * FRAME_S)
+
+    def part(self, start: int, stop: int) -> "Piece":
+        """By frames."""
+        first, after = (round(frame * FRAME_S * self.sample_rate) for frame in (start, stop))
+        start_s, waveform = self.start_s + first / self.sample_rate, self.waveform[first:after]
+        is_whole = self.is_whole and len(waveform) == len(self.waveform)
+        return Piece(start_s, waveform, self.sample_rate, self.probabilities[start:stop], is_whole)
+
+    def best_pause(self, start: int, stop: int, lateness: float = 0.0) -> int:
+        """The frame to cut at, of these. `lateness` is what the last is worth over the first."""
+        scores = self._pause_scores[start:stop]
+        return start + int((scores + np.linspace(0, lateness, len(scores))).argmax())
+
+    @cached_property
+    def _pause_scores(self) -> np.ndarray:
+        """Where the detector finds no pause, the level decides."""
+        levels = frame_levels(self.waveform, self.sample_rate)[: len(self.probabilities)]
+        levels = np.pad(levels, (0, len(self.probabilities) - len(levels)))
+        quiet = 1 - np.sqrt(np.minimum(levels / detector.local_levels(levels), 1))
+        return smoothed(quiet, 5) + sum(1 - smoothed(self.probabilities, n) for n in _PAUSE_FRAMES)
+
+    def levelled(self) -> np.ndarray:
+        """Its samples with the quiet speech raised, since models pass over a quieter speaker."""
+        levels = detector.local_levels(frame_levels(self.waveform, self.sample_rate))
+        spoken = np.flatnonzero(self.speech[: len(levels)])
+        if not len(spoken):
+            return self.waveform
+        gains = np.maximum(max(_LEAST_RMS, _LEAST_SHARE * levels[spoken].max()) / levels, 1)
+        # A pause is raised no more than the speech beside it.
+        gains = np.minimum(gains, np.interp(np.arange(len(gains)), spoken, gains[spoken]))
+        return detector.with_gains(self.waveform, self.sample_rate, gains)
+
+
+def is_loud(waveform: np.ndarray, sample_rate: int) -> bool:
+    return bool(_loud_frames(waveform, sample_rate).any())
 
 
 def has_speech(waveform: np.ndarray, sample_rate: int) -> bool:
-    """By the speech detector alone, so that loud noise is not enough."""
-    frames = _frames(waveform, round(_FRAME_S * sample_rate))
-    blocks = np.array_split(frames, max(-(-len(frames) // _LEVELLED_FRAMES), 1))
-    return any(
-        len(block) and block.std(axis=1).max() > _FLAT_RMS and _is_speech(block, sample_rate).any()
-        for block in blocks
-    )
+    return bool(detector.is_speech(speech_probabilities(waveform, sample_rate)).any())
 
 
-def pieces_with_sound(audio: Audio, sample_rate: int, longest_s: float) -> list[Audio]:
-    """What `cut_at_pauses` gives, less the silences of over three seconds and any silent piece."""
-    waveform, frame = audio.waveform, round(_FRAME_S * sample_rate)
-    # `cut_at_pauses` makes no piece shorter than this, so a shorter pause need not be examined.
-    shortest_s = min(_SHORTEST_SILENCE_S, longest_s / 4)
-    sounding = _frames_with_sound(waveform, sample_rate, frame, int(shortest_s / _FRAME_S))
-    kept, margin = np.ones(len(sounding), bool), round(_MARGIN_S / _FRAME_S)
-    for start, stop in _runs(~sounding):
-        if (stop - start) * _FRAME_S > _SHORTEST_SILENCE_S:
+def has_sound(waveform: np.ndarray, sample_rate: int) -> bool:
+    """Whether it is loud, or has quiet speech."""
+    return is_loud(waveform, sample_rate) or has_speech(waveform, sample_rate)
+
+
+def pieces_with_speech(
+    audio: Audio, sample_rate: int, longest_s: float, *, or_sound: bool = False
+) -> list[Piece]:
+    """Without the stretches of over three seconds that have no speech, and cut at pauses to fit.
+
+    With `or_sound`, anything loud counts as speech.
+    """
+    waveform = audio.waveform
+    probabilities = speech_probabilities(waveform, sample_rate)
+    if or_sound:
+        probabilities = np.maximum(probabilities, _loud_frames(waveform, sample_rate))
+    whole = Piece(audio.start_s, waveform, sample_rate, probabilities, is_whole=True)
+    if whole.duration_s <= min(_UNJUDGED_S, longest_s) and is_loud(waveform, sample_rate):
+        return [whole]
+    kept, margin = np.ones(len(probabilities), bool), round(_MARGIN_S / FRAME_S)
+    for start, stop in runs(~whole.speech):
+        if (stop - start) * FRAME_S > _LONGEST_PAUSE_S:
             kept[start and start + margin : stop - margin * (stop < len(kept))] = False
-    pieces = []
-    for start, stop in _runs(kept):
-        at = start * frame
-        for piece in cut_at_pauses(waveform[at : stop * frame], sample_rate, longest_s):
-            if sounding[at // frame : -(-(at + len(piece)) // frame)].any():
-                pieces.append(Audio(audio.start_s + at / sample_rate, piece))
-            at += len(piece)
-    return pieces
+    stretches = (whole.part(start, stop) for start, stop in runs(kept))
+    return [part for one in stretches for part in _fitting(one, longest_s) if part.speech.any()]
 
 
-def _frames(waveform: np.ndarray, frame: int) -> np.ndarray:
-    return np.pad(waveform, (0, -len(waveform) % frame), "edge").reshape(-1, frame)
+def _fitting(stretch: Piece, longest_s: float) -> Iterator[Piece]:
+    """Each is at least a quarter of `longest_s`, unless the stretch is shorter."""
+    start, frames, longest = 0, len(stretch.probabilities), max(int(longest_s / FRAME_S), 4)
+    while stretch.part(start, frames).duration_s > longest_s and frames - start > longest:
+        last = min(start + longest, frames - longest // 4)
+        stop = stretch.best_pause(start + longest // 2, last, lateness=0.5)
+        yield stretch.part(start, stop)
+        start = stop
+    yield stretch.part(start, frames)
 
 
-def _frames_with_sound(waveform: np.ndarray, rate: int, frame: int, shortest: int) -> np.ndarray:
-    frames = _frames(waveform, frame)
-    levels = frames.std(axis=1)
-    sounding = _lasting(levels > _LOUD_RMS, _LOUD_FRAMES)
-    for start, stop in _runs(~sounding):
-        if stop - start >= min(shortest, len(frames)):
-            count = -(-(stop - start) // _LEVELLED_FRAMES)
-            for block in np.array_split(np.arange(start, stop), count):
-                if levels[block].max() > _FLAT_RMS:
-                    sounding[block] = _is_speech(frames[block], rate)
-    return sounding
-
-
-def _is_speech(frames: np.ndarray, rate: int) -> np.ndarray:
-    import torch
-
-    samples = soxr.resample(frames.ravel() - frames.mean(), rate, _VAD_RATE)
-    samples = np.pad(samples, (0, _VAD_FRAME * len(frames)))[: _VAD_FRAME * len(frames)]
-    samples *= 0.5 / max(np.abs(samples).max(), _FLAT_RMS)
-    with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-        probabilities = _detector().audio_forward(torch.from_numpy(samples)[None], _VAD_RATE)
-    return _lasting(probabilities[0].numpy() > _SPEECH_PROBABILITY, _SPEECH_FRAMES)
-
-
-@cache
-def _detector() -> Any:
-    import torch
-
-    threads = torch.get_num_threads()
-    from silero_vad import load_silero_vad
-
-    torch.set_num_threads(threads)  # Importing it sets them to one.
-    with warnings.catch_warnings(action="ignore"):  # Of the calls that it loads its weights with.
-        return load_silero_vad()
-
-
-def _lasting(mask: np.ndarray, frames: int) -> np.ndarray:
-    """Without the runs of True that are shorter than `frames`, such as a click's."""
-    for start, stop in _runs(mask):
-        mask[start:stop] = stop - start >= min(frames, len(mask))
-    return mask
-
-
-def _runs(mask: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Where each run of True starts and stops."""
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
-    return zip(edges[::2], edges[1::2], strict=True)
+def _loud_frames(waveform: np.ndarray, sample_rate: int) -> np.ndarray:
+    loud = frame_levels(waveform, sample_rate) > _LOUD_RMS
+    for start, stop in runs(loud):
+        loud[start:stop] = stop - start >= min(_LOUD_FRAMES, len(loud))
+    return loud

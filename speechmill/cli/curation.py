@@ -67,8 +67,11 @@ def label(
     languages: Annotated[
         str | None, typer.Option(help="Without --language: those to choose among, as in hi,en.")
     ] = None,
-    min_confidence: Annotated[float, typer.Option(min=0, max=1, help="To keep a row.")] = 0.0,
+    min_confidence: Annotated[
+        float | None, typer.Option(min=0, max=1, help="To keep a row; 0.6.")
+    ] = None,
     max_seconds: MaxSeconds = 30.0,
+    track: options.Track = None,
     audio_root: options.AudioRoot = None,
     manifest_format: options.Format = None,
     column: options.Columns = None,
@@ -80,14 +83,16 @@ def label(
     ranks_of: RanksOf = None,
 ) -> None:
     """Transcribe audio that has no text, into a source to train on."""
-    from speechmill.curation.label.command import LabelOptions, label_source
+    from speechmill.curation.label.command import label_source
+    from speechmill.curation.label.recordings import MIN_CONFIDENCE, LabelOptions
     from speechmill.modeling.judge import public_name
 
     corpus = options.corpus_settings(source, language, audio_root, manifest_format, column, setting)
     runner = _runner(model, recipe, batch_seconds, processes, ranks_of, beams)
     among = [name.strip() for name in (languages or "").split(",") if name.strip()]
-    asked = LabelOptions(public_name(model), among, min_confidence, max_seconds)
-    labels = label_source(runner, corpus, out, asked)
+    least = MIN_CONFIDENCE if min_confidence is None else min_confidence
+    asked = LabelOptions(public_name(model), among, least, max_seconds)
+    labels = label_source(runner, corpus, out, asked, track)
     print(f"Wrote {labels.rows:,} rows, {clock(labels.seconds)} of audio, to {out}")
     print(labels.left_out(out))
 
@@ -96,7 +101,7 @@ def label(
 def align(
     model: options.Model,
     audio: Annotated[Path, typer.Argument(help="A recording of any length.")],
-    text: Annotated[Path, typer.Argument(help="What it says, best with a sentence to a line.")],
+    text: Annotated[Path, typer.Argument(help="Subtitles, or text with a sentence to a line.")],
     language: Annotated[str, typer.Option(help="The language spoken.")],
     out: Out,
     min_confidence: Annotated[
@@ -105,6 +110,7 @@ def align(
     min_seconds: Annotated[float, typer.Option(min=0.01, help="Of a segment.")] = 0.1,
     max_seconds: MaxSeconds = 30.0,
     speaker: Annotated[str | None, typer.Option(help="For every segment.")] = None,
+    track: options.Track = None,
     recipe: options.Recipe = None,
     batch_seconds: options.BatchSeconds = 50,
     processes: options.Processes = 1,
@@ -119,7 +125,7 @@ def align(
     least = MIN_CONFIDENCE if min_confidence is None else min_confidence
     runner = _runner(model, recipe, batch_seconds, processes, ranks_of)
     limits = Limits(least, min_seconds, max_seconds)
-    segments = align_recording(runner, audio, text, language, out, limits, speaker)
+    segments = align_recording(runner, audio, text, language, out, limits, speaker, track)
     print(f"Wrote {segments.rows:,} segments, {clock(segments.seconds)} of audio, to {out}")
     print(segments.left_out(out))
 

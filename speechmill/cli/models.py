@@ -17,7 +17,7 @@ app = typer.Typer()
 @app.command()
 def transcribe(
     model: options.Model,
-    audio: Annotated[list[Path], typer.Argument(help="Audio files of any length, or folders.")],
+    audio: Annotated[list[Path], typer.Argument(help="Audio or video files, or folders.")],
     language: Annotated[str | None, typer.Option(help="Detected, if not given.")] = None,
     kind: Annotated[
         Literal["tsv", "json", "srt", "vtt"],
@@ -27,6 +27,7 @@ def transcribe(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the transcripts that --out has.")
     ] = False,
+    track: options.Track = None,
     recipe: options.Recipe = None,
     beams: options.Beams = 1,
     batch_seconds: options.BatchSeconds = 50,
@@ -45,7 +46,7 @@ def transcribe(
             batch_seconds=batch_seconds,
             detail="text" if kind == "tsv" else "times",
         )
-        return files.transcripts_of(recogniser, paths, code)
+        return files.transcripts_of(recogniser, paths, code, track)
 
     found = files.find_audio(audio)
     if out:

@@ -31,6 +31,9 @@ Recipe = Annotated[str | None, typer.Option(help="Needed only if MODEL does not 
 Beams = Annotated[int, typer.Option(min=1, help="Of the search; 1 is greedy.")]
 BatchSeconds = Annotated[int, typer.Option(min=1, help="Audio in one batch.")]
 Processes = Annotated[int, typer.Option(min=1, help="Ranks, such as one for each GPU.")]
+Track = Annotated[
+    str | None, typer.Option(help="A video's audio track: its number from 0, or its language.")
+]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.")]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from speechmill.base.files import replace_files, require_free, sha256_file
@@ -16,7 +17,7 @@ from speechmill.base.files import replace_files, require_free, sha256_file
 FORMAT_VERSION = 1
 # A folder's manifests are searched for, and names that begin with "_" are passed over.
 MANIFEST, REJECTED, _COPIES = "manifest.parquet", "_rejected.jsonl", "_audio"
-_COPY = re.compile(rf"{_COPIES}/[0-9a-f]{{16}}\.tar")
+_COPY = re.compile(rf"{_COPIES}/[0-9a-f]{{16}}\.(tar|flac)")
 _ROWS_AT_ONCE = 16_384
 
 
@@ -40,13 +41,13 @@ class NewSource:
         self.reasons[reason] += 1
         self._rejected.write(json.dumps({**about, "reason": reason}, ensure_ascii=False) + "\n")
 
-    def add_tar(self, tar: Path) -> str:
-        """Takes a tar into the folder. It is named by its bytes, so it replaces no other audio."""
-        if tar not in self.copies:
-            self.copies[tar] = name = f"{_COPIES}/{sha256_file(tar)[:16]}.tar"
+    def add_audio(self, file: Path) -> str:
+        """Takes a tar or a FLAC in. It is named by its bytes, so it replaces no other audio."""
+        if file not in self.copies:
+            self.copies[file] = name = f"{_COPIES}/{sha256_file(file)[:16]}{file.suffix}"
             (self._scratch / _COPIES).mkdir(exist_ok=True)
-            tar.replace(self._scratch / name)
-        return self.copies[tar]
+            file.replace(self._scratch / name)
+        return self.copies[file]
 
     def flush(self) -> None:
         self._manifest.write_table(pa.Table.from_pylist(self._waiting, self._manifest.schema))
@@ -84,7 +85,7 @@ def new_source(out: Path, scratch: Path, command: str, schema: pa.Schema) -> Ite
     # An attempt that was killed may have moved some of them already.
     earlier |= {n for n in copies if (out / n).is_file() and sha256_file(out / n)[:16] in n}
     # The source itself may lead to an earlier result's audio.
-    needed = {Path(tar).resolve() for tar in _tars(scratch / MANIFEST) if tar not in copies}
+    needed = {Path(name).resolve() for name in _copies_in(scratch / MANIFEST) if name not in copies}
     earlier = {name for name in earlier if (out / name).resolve() not in needed}
     # The manifest needs the audio, and marks the rejects as ours.
     replace_files(scratch, out, command, [*copies, MANIFEST, REJECTED], earlier)
@@ -95,13 +96,14 @@ def new_source(out: Path, scratch: Path, command: str, schema: pa.Schema) -> Ite
 def _earlier_files(out: Path, command: str) -> set[str]:
     with suppress(OSError, pa.ArrowException):
         if (pq.read_schema(out / MANIFEST).metadata or {}).get(b"speechmill") == command.encode():
-            return {MANIFEST, REJECTED, *filter(_COPY.fullmatch, _tars(out / MANIFEST))}
+            return {MANIFEST, REJECTED, *filter(_COPY.fullmatch, _copies_in(out / MANIFEST))}
     return set()
 
 
-def _tars(manifest: Path) -> set[str]:
+def _copies_in(manifest: Path) -> set[str]:
+    """The audio that it names in any folder of copies, its own or another's."""
     with pq.ParquetFile(manifest) as file:
-        if "tar_path" not in file.schema_arrow.names:
-            return set()
-        batches = file.iter_batches(columns=["tar_path"])
-        return {tar for batch in batches for tar in batch[0].drop_null().unique().to_pylist()}
+        columns = [name for name in ("tar_path", "audio_path") if name in file.schema_arrow.names]
+        paths = (column for batch in file.iter_batches(columns=columns) for column in batch.columns)
+        named = (column.filter(pc.match_substring(column, f"{_COPIES}/")) for column in paths)
+        return {path for column in named for path in column.unique().to_pylist()}

@@ -12,7 +12,11 @@ from speechmill.base.errors import UserError
 
 
 class Transcriber(Protocol):
-    """Only these are required. It may also have `languages`, the codes that it takes.
+    """Only these are required. It may also have:
+
+    - `languages`, the codes that it takes;
+    - `pads_to_window`, if a short clip costs it as much as a long one;
+    - `hears_any_sound`, if it reads what a speech detector passes over, such as song or whistling.
 
     An `EncodingTranscriber` or a `CtcTranscriber` gives likelihoods, confidence and word times too.
     """
@@ -69,6 +73,10 @@ class EncodedClips(Protocol):
         self, texts: Sequence[str], languages: Sequence[str], *, timed: bool = False
     ) -> list[Likelihood]:
         """One text for each clip. Words are sure to have times only if `timed`."""
+
+    def word_times(self, texts: Sequence[str], languages: Sequence[str]) -> list[Sequence[Word]]:
+        """Of what `transcribe` gave. A model whose search gives times can answer at no cost."""
+        return [score.words for score in self.likelihoods(texts, languages, timed=True)]
 
     def language_probabilities(self) -> list[dict[str, float]] | None:
         """For each clip, by code. None from a model that was not trained to tell."""

@@ -5,8 +5,10 @@ order and on any rank.
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from speechmill.audio.pauses import longest_pause
 from speechmill.audio.reader import AudioReader
 from speechmill.audio.silence import Audio
 from speechmill.corpus.store import Utterance
+from speechmill.inference.tracks import on_track
 
 BLOCK_S = 300
 _SEARCH_S = 10  # For the pause at which two blocks meet. Both read it.
@@ -70,7 +73,11 @@ def whole_file(path: Path, language: str = "") -> Utterance:
     return Utterance(0, path.stem, language, "", seconds, None, path, 0, file.size, None)
 
 
-def read_blocks(path: Path, sample_rate: int) -> Iterator[Audio]:
-    reader = AudioReader(sample_rate, max_open_files=0)
-    for block in blocks_of(whole_file(path)):
-        yield without_overlaps(block, reader.read(*block.clip), sample_rate)
+def read_blocks(path: Path, sample_rate: int, track: str | None = None) -> Iterator[Audio]:
+    """`track` is as for `on_track`."""
+    reader, recording = AudioReader(sample_rate, max_open_files=0), whole_file(path)
+    with TemporaryDirectory() if track else nullcontext("") as scratch:
+        if track:
+            recording = on_track(recording, track, Path(scratch, "track.flac"))
+        for block in blocks_of(recording):
+            yield without_overlaps(block, reader.read(*block.clip), sample_rate)

@@ -13,11 +13,13 @@ from speechmill.base.markup import as_cell
 from speechmill.base.progress import note, progress
 from speechmill.inference import subtitles
 from speechmill.inference.blocks import read_blocks
+from speechmill.inference.tracks import note_other_tracks
 from speechmill.modeling.recogniser import Recogniser
 from speechmill.modeling.segments import Segment, Transcript
 
 Transcripts = Iterable[tuple[Path, Transcript]]
 FORMAT_VERSION = 1
+_NAMED = 5
 _SEPARATORS = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
 
 
@@ -36,12 +38,17 @@ def find_audio(given: Sequence[Path]) -> list[tuple[Path, Path]]:
     return found
 
 
-def transcripts_of(model: Recogniser, paths: Sequence[Path], language: str | None) -> Transcripts:
+def transcripts_of(
+    model: Recogniser, paths: Sequence[Path], language: str | None, track: str | None = None
+) -> Transcripts:
     """Goes on past a file that cannot be read, and raises for it at the end."""
-    recordings = ((read_blocks(path, model.sample_rate), language) for path in paths)
+    recordings = ((read_blocks(path, model.sample_rate, track), language) for path in paths)
     unreadable = 0
     for path, transcript in zip(paths, model.stream(recordings), strict=True):
         if not transcript.error:
+            _note_missed(path, transcript)
+            if track is None:
+                note_other_tracks(path)
             yield path, transcript
         elif len(paths) == 1:
             raise transcript.error
@@ -50,6 +57,13 @@ def transcripts_of(model: Recogniser, paths: Sequence[Path], language: str | Non
             unreadable += 1
     if unreadable:
         raise UserError(f"{unreadable} of {len(paths)} files could not be read.")
+
+
+def _note_missed(path: Path, transcript: Transcript) -> None:
+    if missed := transcript.missed:
+        spans = ", ".join(f"{start_s:.1f}-{end_s:.1f} s" for start_s, end_s in missed[:_NAMED])
+        more = f" and {len(missed) - _NAMED:,} more places" * (len(missed) > _NAMED)
+        note(f"{path}: the model wrote nothing for the speech at {spans}{more}.")
 
 
 def output_files(found: Sequence[tuple[Path, Path]], out: Path, kind: str) -> dict[Path, Path]:
@@ -128,6 +142,7 @@ def _as_json(path: Path, transcript: Transcript) -> dict[str, Any]:
         "path": str(path),
         **_rounded({key: getattr(transcript, key) for key in keys}),
         "segments": [*map(_segment, transcript.segments)],
+        "missed": [_rounded({"start_s": a, "end_s": b}) for a, b in transcript.missed],
     }
 
 

@@ -1,18 +1,20 @@
 """`Recogniser`: how the commands, the stages, the judge and the Python API all transcribe."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
+from speechmill.audio.detector import FRAME_S
 from speechmill.audio.pauses import cut_at_pauses
 from speechmill.audio.reader import AudioError
-from speechmill.audio.silence import Audio, pieces_with_sound
+from speechmill.audio.silence import Audio, Piece, pieces_with_speech
 from speechmill.base.errors import UserError
 from speechmill.base.progress import note
 from speechmill.corpus.store import Utterance
@@ -22,12 +24,14 @@ from speechmill.evaluation.transcriber import (
     CtcTranscriber,
     EncodedClips,
     EncodingTranscriber,
-    Likelihood,
     Transcriber,
+    Word,
 )
+from speechmill.modeling import coverage
 from speechmill.modeling.ctc_likelihood import Alphabet, CtcClips
 from speechmill.modeling.language_detection import detect_languages
 from speechmill.modeling.segments import Segment, Transcript, timed_words
+from speechmill.text.units import with_breaks
 
 if TYPE_CHECKING:
     import torch
@@ -35,8 +39,17 @@ if TYPE_CHECKING:
 Detail = Literal["text", "confidence", "times"]  # Each includes those before it.
 # Its audio, in blocks that are read only when needed; and its language, or None to detect it.
 Recording = tuple[Iterable[Audio], str | None]
-_Piece = tuple[Transcript, Audio, str | None]
 _BATCHES_HELD = 10  # Of audio in memory, so that clips of a like length can be batched.
+# Where every clip is padded to the window, a longer one counts for no more in a batch than this.
+_PADDED_CLIP_S = 6.0
+_RETRIES = 2
+# A whole clip with less speech is decoded once, just as the model's own library would decode it.
+_RETRIED_SPEECH_S = 3.0
+
+
+class _Heard(NamedTuple):
+    segment: Segment
+    gaps: list[coverage.Gap]
 
 
 @dataclass(frozen=True)
@@ -54,7 +67,9 @@ class Recogniser:
     beams: int = 1
     batch_seconds: float = 50.0
     detail: Detail = "text"
-    keeps_silence: bool = False  # Models write words for silence, so it is normally left out.
+    longest_s: float = math.inf  # Of a segment, if it is to be shorter than the window.
+    # The network's own text for all the audio: nothing is left out, and nothing is decoded again.
+    keeps_silence: bool = False
 
     @property
     def sample_rate(self) -> int:
@@ -112,12 +127,12 @@ class Recogniser:
 
         One whose blocks raise `AudioError` has that as its transcript's `error`.
         """
-        waiting: list[_Piece] = []
+        waiting: list[tuple[Transcript, Piece, str | None]] = []
         read: deque[Transcript] = deque()  # Those whose every piece is waiting, or done.
         room = most = _BATCHES_HELD * self.batch_seconds * self.sample_rate
 
         def finished() -> Iterator[Transcript]:
-            self._decode(waiting)
+            self.decode(waiting)
             waiting.clear()
             while read:
                 yield read.popleft()
@@ -129,7 +144,7 @@ class Recogniser:
                     yield from finished()
                     room = most
                 transcript.duration_s += len(block.waveform) / self.sample_rate
-                waiting += ((transcript, piece, language) for piece in self._pieces(block))
+                waiting += ((transcript, piece, language) for piece in self.pieces(block))
                 room -= len(block.waveform)
             read.append(transcript)
         yield from finished()
@@ -157,33 +172,75 @@ class Recogniser:
 
         return inference_precision(self.device)
 
-    def _pieces(self, audio: Audio) -> list[Audio]:
-        """Each fits the window."""
+    def pieces(self, audio: Audio) -> list[Piece]:
+        """Its speech, in pieces that fit the window."""
+        rate, longest_s = self.sample_rate, min(self.window_s, self.longest_s)
         if not self.keeps_silence:
-            return pieces_with_sound(audio, self.sample_rate, self.window_s)
-        pieces = cut_at_pauses(audio.waveform, self.sample_rate, self.window_s)
-        starts_s = audio.start_s + np.cumsum([0, *map(len, pieces)]) / self.sample_rate
-        return [*map(Audio, starts_s.tolist(), pieces)]
+            or_sound = getattr(self.network, "hears_any_sound", False)
+            return pieces_with_speech(audio, rate, longest_s, or_sound=or_sound)
+        pieces, start_s = [], audio.start_s
+        for samples in cut_at_pauses(audio.waveform, rate, longest_s):
+            all_speech = np.ones(math.ceil(len(samples) / rate / FRAME_S))
+            pieces.append(Piece(start_s, samples, rate, all_speech, is_whole=True))
+            start_s = pieces[-1].end_s
+        return pieces
 
-    def _decode(self, waiting: Sequence[_Piece]) -> None:
-        """Adds each piece's segment to its transcript."""
-        found: dict[int, Segment] = {}
-        durations = [len(piece.waveform) / self.sample_rate for _, piece, _ in waiting]
+    def batched_s(self, duration_s: float) -> float:
+        """What a piece of this length counts for in `batch_seconds`."""
+        is_padded = getattr(self.network, "pads_to_window", False)
+        return min(duration_s, _PADDED_CLIP_S) if is_padded else duration_s
+
+    def decode(self, waiting: Sequence[tuple[Transcript, Piece, str | None]]) -> None:
+        """Adds each piece's segments to its transcript. No piece changes another's text."""
         started = time.perf_counter()
-        for batch in batches(durations, self.batch_seconds):
-            _, pieces, languages = zip(*(waiting[at] for at in batch), strict=True)
-            with self._precision():
-                found.update(zip(batch, self._segments(pieces, languages), strict=True))
-        pace = (time.perf_counter() - started) / (sum(durations) or 1.0)
-        for at, (transcript, _, _) in enumerate(waiting):
-            transcript.segments += [found[at]] if found[at].text else []
-            transcript.decoding_s += pace * durations[at]
+        pieces = [piece for _, piece, _ in waiting]
+        found = self._segments(pieces, [language for _, _, language in waiting], _RETRIES)
+        pace = (time.perf_counter() - started) / (sum(p.duration_s for p in pieces) or 1.0)
+        for (transcript, piece, _), segments in zip(waiting, found, strict=True):
+            transcript.decoding_s += pace * piece.duration_s
+            for segment in segments:
+                transcript.add(segment)
 
-    def _segments(self, pieces: Sequence[Audio], given: Sequence[str | None]) -> Iterator[Segment]:
-        """Of one batch."""
-        waveforms, candidates = [p.waveform for p in pieces], self.candidates or self.languages
+    def _segments(
+        self, pieces: Sequence[Piece], languages: Sequence[str | None], retries: int
+    ) -> list[list[Segment]]:
+        """Each piece's segments. One whose text leaves speech out is decoded again, in parts."""
+        heard: dict[int, _Heard] = {}
+        for batch in batches([self.batched_s(p.duration_s) for p in pieces], self.batch_seconds):
+            with self._precision():
+                found = self._hear([pieces[at] for at in batch], [languages[at] for at in batch])
+            heard.update(zip(batch, found, strict=True))
+        segments = [[heard[at].segment] for at in range(len(pieces))]
+        parts = {
+            at: coverage.parts_around(piece, heard[at].gaps)
+            for at, piece in enumerate(pieces)
+            if retries and heard[at].gaps and self._may_retry(piece)
+        }
+        if not parts:
+            return segments
+        codes = [heard[at].segment.language for at in parts for _ in parts[at]]
+        again = iter(
+            self._segments([part for at in parts for part in parts[at]], codes, retries - 1)
+        )
+        for at, its_parts in parts.items():
+            new, (first, gaps) = [one for _ in its_parts for one in next(again)], heard[at]
+            if coverage.gains_words([one.text for one in new], first.text, pieces[at], gaps):
+                segments[at] = new
+            elif first.text:  # Either the times were wrong, or the model cannot write that speech.
+                segments[at] = [replace(first, missed=[s for one in new for s in one.missed])]
+        return segments
+
+    def _may_retry(self, piece: Piece) -> bool:
+        is_short_clip = piece.is_whole and piece.speech_s < _RETRIED_SPEECH_S
+        return not (self.keeps_silence or is_short_clip)
+
+    def _hear(self, pieces: Sequence[Piece], given: Sequence[str | None]) -> list[_Heard]:
+        """One batch. A whole clip reaches the network unchanged."""
+        waveforms = [piece.waveform if piece.is_whole else piece.levelled() for piece in pieces]
+        candidates = self.candidates or self.languages
         codes = [code or (candidates[0] if len(candidates) == 1 else "") for code in given]
-        needs_more = self.detail != "text" or not all(codes)
+        needs_times = self.detail != "text" or any(map(self._may_retry, pieces))
+        needs_more = needs_times or not all(codes)
         clips = self.encode(waveforms) if needs_more and self.gives_likelihoods else None
         if not all(codes):
             if not clips:
@@ -196,17 +253,40 @@ class Recogniser:
             written = self.network.transcribe(waveforms, codes, self.beams)
         written = [" ".join(text.split()) for text in written]
         texts = [*map(cut_loop, written)]
-        scores: Sequence[Likelihood | None] = [None] * len(pieces)
-        if clips and self.detail != "text":
-            scores = clips.likelihoods(texts, codes, timed=self.detail == "times")
-        for at, (piece, score) in enumerate(zip(pieces, scores, strict=True)):
-            end_s = piece.start_s + len(piece.waveform) / self.sample_rate
-            segment = Segment(piece.start_s, end_s, texts[at], codes[at], texts[at] != written[at])
-            if score:
-                segment = replace(segment, confidence=score.confidence)
-            if score and self.detail == "times":
-                segment = replace(segment, words=timed_words(score, piece, self.sample_rate))
-            yield segment
+        scores = self._scores(clips, texts, codes) if clips and needs_times else None
+        found = []
+        for at, (piece, text) in enumerate(zip(pieces, texts, strict=True)):
+            confidence, words = scores[at] if scores else (None, None)
+            segment = Segment(
+                piece.start_s, piece.end_s, text, codes[at], text != written[at], confidence
+            )
+            if self.detail == "times" and words is not None:
+                segment = replace(segment, words=timed_words(words, text, piece))
+            found.append(
+                _Heard(segment, []) if self.keeps_silence else _checked(segment, piece, words)
+            )
+        return found
+
+    def _scores(
+        self, clips: EncodedClips, texts: Sequence[str], codes: Sequence[str]
+    ) -> list[tuple[float | None, Sequence[Word]]]:
+        """Each text's confidence, if it is asked for, and the times of its words."""
+        marked = [*map(with_breaks, texts)]
+        if self.detail == "text":
+            return [(None, words) for words in clips.word_times(marked, codes)]
+        timed = scores = clips.likelihoods(marked, codes, timed=True)
+        if marked != texts:  # A CTC model would be charged for a space at each break.
+            scores = clips.likelihoods(texts, codes)
+        return [(a.confidence, b.words) for a, b in zip(scores, timed, strict=True)]
+
+
+def _checked(segment: Segment, piece: Piece, words: Sequence[Word] | None) -> _Heard:
+    """Times can be wrong, so a gap counts as missed only if the text is too short as well."""
+    gaps = coverage.gaps_in(piece, segment.text, words)
+    is_sure = not segment.text or (words is not None and coverage.is_sparse(segment.text, piece))
+    missed = [(piece.part(*gap).start_s, piece.part(*gap).end_s) for gap in gaps if is_sure]
+    unspoken = coverage.has_unspoken_words(piece, words)
+    return _Heard(replace(segment, missed=missed, has_unspoken_words=unspoken), gaps)
 
 
 def _until_error(blocks: Iterable[Audio], transcript: Transcript) -> Iterator[Audio]:

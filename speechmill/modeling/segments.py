@@ -7,12 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from speechmill.audio.detector import FRAME_S, smoothed
 from speechmill.audio.pauses import loud_frames
 from speechmill.audio.reader import AudioError
-from speechmill.audio.silence import Audio
-from speechmill.evaluation.transcriber import Likelihood
+from speechmill.audio.silence import Piece
+from speechmill.evaluation.transcriber import Word
+from speechmill.text.units import with_breaks
 
+Span = tuple[float, float]  # Seconds from the start of a recording.
 _LEVEL_S = 0.01
+_PAUSE_S = 0.35  # Longer than any silence inside a word.
 
 
 class TimedWord(NamedTuple):
@@ -30,7 +34,9 @@ class Segment:
     language: str
     looped: bool = False  # A repetition loop was cut.
     confidence: float | None = None  # None unless asked for, of a model that can tell.
-    words: Sequence[TimedWord] | None = None  # Likewise.
+    words: Sequence[TimedWord] | None = None  # Likewise. Letters, in a script without spaces.
+    missed: Sequence[Span] = ()  # Speech for which the model wrote nothing.
+    has_unspoken_words: bool = False  # Some lie far from any speech.
 
 
 @dataclass
@@ -41,6 +47,11 @@ class Transcript:
     duration_s: float = 0.0
     decoding_s: float = 0.0  # Its share of the time spent in the model.
     error: AudioError | None = None  # Why it could not be read to its end.
+    missed: list[Span] = field(default_factory=list)  # Speech for which the model wrote nothing.
+
+    def add(self, segment: Segment) -> None:
+        self.segments += [segment] if segment.text else []
+        self.missed += segment.missed
 
     @property
     def text(self) -> str:
@@ -66,25 +77,32 @@ class Transcript:
 
 def spread(text: str, start_s: float, end_s: float, confidence: float = 0.0) -> list[TimedWord]:
     """Times in proportion to the words' lengths, for a text that has none."""
-    words = text.split()
+    words = with_breaks(text).split()
     edges = np.cumsum([0, *map(len, words)])
     times = (start_s + edges * (end_s - start_s) / max(edges[-1], 1)).tolist()
     return [TimedWord(*word, confidence) for word in zip(words, times, times[1:], strict=False)]
 
 
-def timed_words(score: Likelihood, piece: Audio, rate: int) -> list[TimedWord]:
-    """A decoder's attention gives each pause to a word beside it, so quiet ends are trimmed."""
-    length_s = len(piece.waveform) / rate
-    if any(word.start_s is None for word in score.words):
-        text = " ".join(word.text for word in score.words)
-        return spread(text, piece.start_s, piece.start_s + length_s)
-    sounding = np.flatnonzero(loud_frames(piece.waveform, rate, _LEVEL_S)) * _LEVEL_S
-    words = []
-    for word in score.words:
-        start_s, end_s = (min(time or 0.0, length_s) for time in (word.start_s, word.end_s))
-        first, stop = np.searchsorted(sounding, [start_s, end_s])
-        if first < stop:
-            start_s, end_s = sounding[first], min(sounding[stop - 1] + _LEVEL_S, end_s)
+def timed_words(words: Sequence[Word], text: str, piece: Piece) -> list[TimedWord]:
+    """A decoder's attention gives each pause to a word beside it, so the pauses are trimmed."""
+    if any(word.start_s is None for word in words):
+        spoken = np.flatnonzero(piece.speech) * FRAME_S
+        ends = (spoken[0], spoken[-1] + FRAME_S) if len(spoken) else (0.0, piece.duration_s)
+        return spread(text, *(piece.start_s + min(float(end), piece.duration_s) for end in ends))
+    sounding = np.flatnonzero(loud_frames(piece.levelled(), piece.sample_rate, _LEVEL_S)) * _LEVEL_S
+    # Music is loud too. The detector is late by a frame or two, so its speech is widened.
+    spoken = sounding[smoothed(piece.speech * 1.0, 7)[(sounding / FRAME_S).astype(int)] > 0]
+    found = []
+    for word in words:
+        start_s, end_s = (min(time or 0.0, piece.duration_s) for time in (word.start_s, word.end_s))
+        for heard in (spoken, sounding):
+            if len(inside := heard[slice(*np.searchsorted(heard, [start_s, end_s]))]):
+                # Of several stretches, the word is the longest, and the rest are its neighbours'.
+                inside = max(
+                    np.split(inside, np.flatnonzero(np.diff(inside) > _PAUSE_S) + 1), key=len
+                )
+                start_s, end_s = inside[0], min(inside[-1] + _LEVEL_S, end_s)
+                break
         times = float(piece.start_s + start_s), float(piece.start_s + end_s)
-        words.append(TimedWord(word.text, *times, word.confidence))
-    return words
+        found.append(TimedWord(word.text, *times, word.confidence))
+    return found

@@ -1,6 +1,5 @@
 """The likelihood of a text and the times of its words, from a decoder that is fed the text."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from speechmill.evaluation.transcriber import Likelihood, words_of
 from speechmill.modeling.losses import collate_labels
+from speechmill.text.units import with_spaces
 
 _MOST_LOGITS = 2**25
 _TIMING_HEADS = 8
@@ -108,10 +108,11 @@ class ForcedDecoder:
 
 
 def spell(tokenizer: Tokenizer, text: str, prefix: str = "") -> tuple[list[int], np.ndarray]:
-    """The ids, and each one's place in `text.split()`."""
-    line = prefix + " ".join(text.split()) if text.strip() else ""
-    encoding = tokenizer.encode(line, add_special_tokens=False)
-    ends = [word.end() for word in re.finditer(r"\S+", line)]
+    """The ids, and each one's place in `text.split()`. A `BREAK` ends a word, and is not spelt."""
+    units = with_spaces(text)
+    units[:1] = [prefix + unit.lstrip() for unit in units[:1]]
+    encoding = tokenizer.encode("".join(units), add_special_tokens=False)
+    ends = np.cumsum([*map(len, units)])
     starts = [start for start, _ in encoding.offsets]
     return encoding.ids, np.searchsorted(ends[:-1], starts, side="right")
 

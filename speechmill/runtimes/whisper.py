@@ -19,6 +19,7 @@ from speechmill.evaluation.transcriber import (
     words_of,
 )
 from speechmill.runtimes.converted import Converted, threads
+from speechmill.text.units import with_spaces
 
 _CLIPS_AT_ONCE = 16  # Each takes the memory of its whole window.
 _FRAMES_PER_TOKEN, _SPARE_TOKENS = 2, 8  # The limit that ends a repetition loop.
@@ -107,8 +108,8 @@ class _Clips(EncodedClips):
         model, found = self.model, [*map(Likelihood.impossible, texts)]
         prompts, room = model._prompts(languages), model._about.settings["max_tokens"]
         spelt = [
-            [model._tokenizer.encode(f" {word}", add_special_tokens=False).ids for word in words]
-            for words in map(str.split, texts)
+            [model._tokenizer.encode(word, add_special_tokens=False).ids for word in words]
+            for words in map(with_spaces, texts)
         ]
         ids = [[number for word in words for number in word] for words in spelt]
         for places, encoded in self.parts:

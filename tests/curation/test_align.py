@@ -1,6 +1,7 @@
 """`speechmill align`, on tones, where every line's true place is known."""
 
 import tracemalloc
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +47,6 @@ def test_lines_are_cut_past_text_never_said_and_speech_with_no_text(
     align, model, tmp_path, monkeypatch
 ):
     use_model(model(), tmp_path, monkeypatch)
-    monkeypatch.setattr(frames, "has_speech", lambda *_: True)
     monkeypatch.setattr(blocks, "BLOCK_S", 25)
     said, unsaid = sentences(20), sentences(120, seed=1)
     kept = [*said[2:8], *said[9:12], *said[13:19]]
@@ -68,7 +68,7 @@ def test_a_line_with_half_of_its_speech_or_of_its_text_alone_is_refused(align):
     lines[1] = f"{said[1]} {sentences(1, seed=2)[0]}"
     lines[3] = f"{said[3]} {said[5]}"
     said[3:6], lines[4:6] = [" ".join(said[3:6])], []
-    lines[4] = lines[4].replace(lines[4].split()[2], "1984")
+    lines[4] = lines[4].replace(lines[4].split()[2], "नमस्ते")
     rows, left_out = align(said, lines)
     assert [row["line"] for row in rows] == [1, 3, 5, 6, 7]
     assert [row["line"] for row in left_out] == [2, 4]
@@ -162,3 +162,40 @@ def test_the_search_takes_memory_in_proportion_to_the_length():
         return highest
 
     assert peak(80) < 2 * peak(20)
+
+
+@pytest.mark.parametrize("model", [ToneModel, ToneWords])
+def test_a_number_at_the_end_of_a_line_keeps_its_speech(align, model, tmp_path, monkeypatch):
+    use_model(model(), tmp_path, monkeypatch)
+    spoken = {
+        "The hall cost $2.5 million.": "the hall cost two point five million dollars",
+        "314 guests came on foot.": "three hundred and fourteen guests came on foot",
+        "It burnt down in 1962.": "it burnt down in nineteen sixty two",
+        "So ring room 4071": "so ring room four oh seven one",
+    }
+    said = [*spoken.values()]
+    rows, left_out = align(said, [*spoken])
+    assert not left_out and [row["transcript"] for row in rows] == [*spoken]
+    for row, words in zip(rows, said, strict=True):
+        assert_in_place(row, words, said)
+
+
+def test_a_word_that_cannot_be_written_keeps_its_speech_or_loses_its_line(align):
+    said = sentences(6)
+    said[1] += " namaste namaste"
+    said[3] += " namaste      and then some more"
+    lines = [line.split(" namaste")[0] + " नमस्ते" * ("namaste" in line) for line in said]
+    rows, left_out = align(said, lines)
+    assert [(row["line"], row["reason"]) for row in left_out] == [(4, "unsure_edge")]
+    assert_in_place(rows[1], said[1], said)
+
+
+def test_rolling_captions_give_each_word_once(align):
+    said = sentences(6)
+    lines = ["WEBVTT", ""]
+    for at, (before, line) in enumerate(pairwise([" ", *said])):
+        timed = line.replace(" ", f"<00:00:{at:02}.500><c> ", 2) + "</c>"
+        lines += [f"00:{at:02}.000 --> 00:{at:02}.990 align:start", before, timed, ""]
+        lines += [f"00:{at:02}.990 --> 00:{at + 1:02}.000 align:start", line, " ", ""]
+    rows, left_out = align(said, lines)
+    assert not left_out and " ".join(row["transcript"] for row in rows) == " ".join(said)

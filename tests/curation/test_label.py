@@ -16,7 +16,9 @@ from speechmill.cli.main import app
 from speechmill.corpus.opening import open_source
 from speechmill.corpus.settings import CorpusSettings
 from speechmill.curation.label import command as labelling
+from speechmill.curation.label import recordings
 from speechmill.inference import blocks
+from tests.audio.test_silence import music
 from tests.curation.commands import command, contents, use_model, written
 from tests.files import same_size_and_time
 from tests.inference.tones import RATE, ToneModel
@@ -25,6 +27,8 @@ pytestmark = pytest.mark.slow
 
 
 class AnySound(ToneModel):
+    hears_any_sound = False
+
     def _frames(self, waveform):
         return super()._frames(50 * waveform)
 
@@ -62,7 +66,7 @@ def test_speech_gets_a_row_and_all_else_a_reason(clips, real_data):
 
 
 def test_a_long_recording_is_cut_at_its_pauses_and_no_speech_is_lost(clips, monkeypatch):
-    for module in (blocks, labelling):
+    for module in (blocks, recordings):
         monkeypatch.setattr(module, "BLOCK_S", 24)
     speech = [read_file(clip, RATE) for clip in clips] * 3
     whole = np.concatenate([np.pad(clip, (0, 4 * RATE)) for clip in speech])
@@ -72,6 +76,19 @@ def test_a_long_recording_is_cut_at_its_pauses_and_no_speech_is_lost(clips, monk
     cut = audio_by_id("out")
     energies = [np.square(cut[row["sample_id"]]).sum() for row in rows]
     assert energies == pytest.approx([np.square(clip).sum() for clip in speech], rel=0.01)
+
+
+def test_music_in_a_recording_is_named_and_a_doubtful_label_is_not_kept(clips, monkeypatch):
+    speech = read_file(clips[0], RATE)
+    soundfile.write("talk.wav", np.concatenate([music(8), speech]), RATE)
+    words = ["label", "talk.wav", "--language", "en", "--max-seconds", "8"]
+    (row,), (left_out,) = command(*words)
+    assert row["start_s"] > 7 and (left_out["reason"], left_out["start_s"]) == ("no_speech", 0)
+
+    sure = AnySound._frames
+    monkeypatch.setattr(AnySound, "_frames", lambda *given: sure(*given) - 0.5)
+    with pytest.raises(UserError, match="1 low_confidence"):
+        command(*words)
 
 
 @pytest.mark.parametrize("form", ["tar", "embedded"])

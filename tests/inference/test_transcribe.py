@@ -145,6 +145,24 @@ def test_cues_are_short_and_in_order_and_their_text_is_no_markup(kind):
     assert sum(cue.text.count("中") for cue in cues) == 60
 
 
+def test_cues_without_spaces_end_with_a_clause_and_break_no_letter():
+    clauses = ["雨が降っています、", "傘を持って行きましょう。", "「" + "ちょっと" * 12 + "」"]
+    cues = pysubs2.SSAFile.from_string(
+        subtitles.render([Segment(0, 20, "".join(clauses), "ja")], "srt")
+    )
+    texts = [cue.plaintext for cue in cues]
+    assert texts[:2] == clauses[:2] and "".join(texts[2:]).replace("\n", "") == clauses[2]
+    lines = "\n".join(texts).split("\n")
+    assert all(len(line) <= 16 and line[0] not in "ょっ」" for line in lines)
+    assert max(cue.duration for cue in cues) <= 7000
+
+    thai = "เด็กกินข้าวที่โรงเรียน" * 8
+    cues = pysubs2.SSAFile.from_string(subtitles.render([Segment(0, 12, thai, "th")], "srt"))
+    lines = [line for cue in cues for line in cue.plaintext.split("\n")]
+    assert "".join(lines) == thai and len(lines) > 2
+    assert not any(line[0] in "็ิ้ี่า" or line[-1] in "เโ" for line in lines)
+
+
 @pytest.mark.slow
 def test_whisper_finds_the_language_and_puts_no_word_in_a_pause(real_data, tmp_path):
     paths = sorted(real_data.glob("librispeech/**/*.flac"), key=lambda path: path.stat().st_size)

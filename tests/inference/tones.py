@@ -22,6 +22,7 @@ def say(text, rate=RATE):
 class ToneModel:
     sample_rate, window_s, frames_per_second, blank = RATE, 30.0, RATE / _FRAME, 0
     vocabulary = ("<pad>", "|", *string.ascii_lowercase)
+    hears_any_sound = True
 
     def __init__(self):
         self.batches = []
@@ -50,7 +51,7 @@ class ToneModel:
 class ToneWords:
     """The same model as a decoder would show it: text and word times, but no frames."""
 
-    sample_rate, window_s = RATE, 30.0
+    sample_rate, window_s, hears_any_sound = RATE, 30.0, True
 
     def __init__(self):
         self._model = ToneModel()

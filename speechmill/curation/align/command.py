@@ -16,6 +16,7 @@ from speechmill.curation.new_source import NewSource, new_source, require_room
 from speechmill.inference.blocks import blocks_of, whole_file
 from speechmill.inference.passes import resumable, run_pass
 from speechmill.inference.runner import Runner
+from speechmill.inference.tracks import note_other_tracks, on_track
 
 _SCRATCH = ".speechmill-aligning"
 _SCHEMA = pa.schema(
@@ -41,6 +42,7 @@ def align_recording(
     out: Path,
     limits: Limits,
     speaker: str | None = None,
+    track: str | None = None,
 ) -> NewSource:
     """New segments replace the earlier ones in `out`, and no other file. A killed run goes on."""
     runner.model.require_recogniser()
@@ -48,9 +50,16 @@ def align_recording(
     recording = whole_file(audio.absolute(), runner.model.language_code(language))
     recording, lines = replace(recording, speaker=speaker), read_text(text)
     with resumable(out / _SCRATCH) as scratch:
+        copy = scratch.absolute() / "track.flac"
+        if track is None:
+            note_other_tracks(audio)
+        else:
+            recording = on_track(recording, track, copy)
         frames = listen(runner, recording, scratch / "pass")
-        cuts = cut(frames, [*phrases_of(lines)], recording.duration_s, limits)
+        cuts = cut(frames, [*phrases_of(lines, recording.language)], recording.duration_s, limits)
         with new_source(out, scratch, "align", _SCHEMA) as segments:
+            if recording.audio_path == copy:
+                recording = replace(recording, audio_path=Path(segments.add_audio(copy)))
             for one in cuts:
                 _write(one, lines, recording, segments)
             if not segments.rows:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from speechmill.curation.align.frames import ANY, MOST_COST, Frames
-from speechmill.curation.align.search import best_path
+from speechmill.curation.align.readings import Spoken, as_heard, ways_to_say
+from speechmill.curation.align.search import BestPath, best_path
 from speechmill.curation.align.text import Phrase
 from speechmill.text.sentences import ends_sentence
 
@@ -19,6 +20,9 @@ _FEWEST_ALONE = 40  # Tokens. Fewer can match by chance, so they need a neighbou
 _NEIGHBOUR_S, _NEIGHBOUR_PHRASES = 30.0, 3
 _MARGIN_S, _PAUSE_S = 0.3, 0.35
 _MOST_ADOPTED = 8  # Tokens beside a phrase that may be the model's version of its own.
+# A word that the model cannot write may be this many tokens, and must end in this long a pause.
+_MOST_UNWRITTEN, _UNWRITTEN_PAUSE_S = 60, 1.0
+_UNFOUND_S = 15.0
 _SENTENCE_END_S = 2.0  # What the end of a sentence is worth, as a pause to split a line at.
 
 
@@ -34,6 +38,7 @@ class _Word(NamedTuple):
     start: int  # Frames.
     stop: int
     confidence: float  # Of its phrase.
+    is_unwritten: bool  # The model cannot write it, so only its neighbours show where it is.
 
 
 @dataclass
@@ -50,16 +55,19 @@ class Cut:
 
 def cut(frames: Frames, phrases: Sequence[Phrase], duration_s: float, limits: Limits) -> list[Cut]:
     """In the text's order. Each word of it is in one cut, which is a segment or has a reason."""
-    spelt = [[frames.spell(word) for word in phrase.words] for phrase in phrases]
+    ways = [[ways_to_say(w, frames.language, frames) for w in phrase.words] for phrase in phrases]
     cuts = [
-        Cut(phrase.line, phrase.span, _unwritable(ids))
-        for phrase, ids in zip(phrases, spelt, strict=True)
+        Cut(phrase.line, phrase.span, _unwritable([[*chain(*word[0])] for word in words]))
+        for phrase, words in zip(phrases, ways, strict=True)
     ]
     chosen = [at for at, one in enumerate(cuts) if not one.reason]
     if not chosen:
         return cuts
+    (path, said), onsets = _path(frames, [ways[at] for at in chosen]), frames.onsets
+    spelt = {
+        at: [[*chain(*word)] for word in words] for at, words in zip(chosen, said, strict=True)
+    }
     tokens = [[*chain.from_iterable(spelt[at])] for at in chosen]
-    path, onsets = best_path(frames, [spelt[at] for at in chosen]), frames.onsets
     for at, ids, starts, stops in zip(chosen, tokens, path.starts, path.stops, strict=True):
         one = cuts[at]
         if starts is None or stops is None:
@@ -85,6 +93,21 @@ def cut(frames: Frames, phrases: Sequence[Phrase], duration_s: float, limits: Li
     return [part for one in cuts for part in _within(one, limits, frames.per_second)]
 
 
+def _path(frames: Frames, ways: list[list[list[Spoken]]]) -> tuple[BestPath, list[list[Spoken]]]:
+    """With each phrase's words as they are said. The search runs again if a number is unusual."""
+    usual = [[word[0] for word in words] for words in ways]
+    path = best_path(frames, [[*chain(*words)] for words in usual])
+    # A phrase that was passed over lies between those that were found, if anywhere.
+    ends = [None if stops is None else int(stops[-1]) for stops in path.stops]
+    said, end = [], 0
+    for words, starts, stop in zip(ways, path.starts, ends, strict=True):
+        start = end if starts is None else int(starts[0])
+        end = end if stop is None else stop
+        reach = round(_UNFOUND_S * frames.per_second) * (stop is None)
+        said.append(as_heard(words, frames, start, end + reach))
+    return path if said == usual else best_path(frames, [[*chain(*w)] for w in said]), said
+
+
 def _unwritable(words: list[list[int]]) -> str | None:
     if not any(words):
         return "no_words"
@@ -96,9 +119,10 @@ def _words(
 ) -> Iterator[_Word]:
     """One with no token, such as a dash, takes no time."""
     edges = np.cumsum([0, *map(len, spelt)]).tolist()
-    for text, span, (first, after) in zip(phrase.words, phrase.spans, pairwise(edges), strict=True):
+    for at, (first, after) in enumerate(pairwise(edges)):
         stop = int(stops[after - 1] if after else starts[0])
-        yield _Word(text, span, int(starts[first]) if first < after else stop, stop, confidence)
+        start = int(starts[first]) if first < after else stop
+        yield _Word(phrase.words[at], phrase.spans[at], start, stop, confidence, ANY in spelt[at])
 
 
 def _mismatch(onsets: np.ndarray, starts: np.ndarray) -> str | None:
@@ -156,11 +180,28 @@ def _widen(frames: Frames, cuts: list[Cut], duration_s: float) -> None:
     ):
         earlier = spoken[slice(*np.searchsorted(spoken, [before, start]))][::-1] + 1
         later = spoken[slice(*np.searchsorted(spoken, [stop, after]))]
-        reach = _reach(start - np.append(earlier, before), rate)
-        one.start_s = max(start / rate - reach, end_s)
-        end_s = one.end_s = min(
-            stop / rate + _reach(np.append(later, after) - stop, rate), duration_s
+        timed = [word for word in one.words if word.start < word.stop]
+        sides = (
+            (timed[0], start - np.append(earlier, before)),
+            (timed[-1], np.append(later, after) - stop),
         )
+        back, on = ((_reach_past if w.is_unwritten else _reach)(far, rate) for w, far in sides)
+        if back is None or on is None:
+            one.reason = "unsure_edge"
+            continue
+        one.start_s = max(start / rate - back, end_s)
+        end_s = one.end_s = min(stop / rate + on, duration_s)
+
+
+def _reach_past(distances: np.ndarray, rate: float) -> float | None:
+    """As `_reach`, past a word that the model cannot write. None if no pause shows its end."""
+    edges = np.append(0, distances[: _MOST_UNWRITTEN + 1]) / rate
+    pauses = np.diff(edges)
+    clear = np.flatnonzero(pauses >= _PAUSE_S)
+    # Beyond a short pause there may be more of the word, unless the next phrase is there.
+    if len(clear) and (pauses[clear[0]] >= _UNWRITTEN_PAUSE_S or clear[0] == len(distances) - 1):
+        return float(edges[clear[0]] + min(pauses[clear[0]] / 2, _MARGIN_S))
+    return None
 
 
 def _reach(distances: np.ndarray, rate: float) -> float:

@@ -12,13 +12,15 @@ import numpy as np
 import pyarrow as pa
 
 from speechmill.audio.pauses import loud_frames
-from speechmill.audio.silence import Audio, has_speech, pieces_with_sound
+from speechmill.audio.silence import Audio, Piece, pieces_with_speech
 from speechmill.evaluation.decoding import batches
 from speechmill.inference.blocks import Block, without_overlaps
 from speechmill.inference.task import Compute, Record, Task, UtteranceBatch
 from speechmill.modeling.ctc_likelihood import Alphabet
 from speechmill.modeling.recogniser import Recogniser
+from speechmill.modeling.segments import Transcript
 from speechmill.text.normalize import normalize
+from speechmill.text.numbers.spoken import spell_out
 
 if TYPE_CHECKING:
     import torch
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 # A cost is how much less likely a token is than the frame's best, in nats. Models are far too sure
 # of their mistakes, so none counts for more than this.
 MOST_COST = 6.0
-ANY = -1  # The token of a word that the model cannot write, such as a number.
+ANY = -1  # The token of a word that the model cannot write, such as one in another script.
 _KEPT_TOKENS = 8
 _CTC_PIECE_S, _DECODER_PIECE_S = 10.0, 20.0
 _LETTER_FRAMES_PER_SECOND = 100.0
@@ -45,6 +47,7 @@ class Frames:
     table: np.ndarray  # Of `_FRAME`.
     per_second: float
     spell: Callable[[str], list[int]]  # A word's tokens.
+    language: str = ""
 
     @classmethod
     def join(cls, records: Iterable[Record], duration_s: float, language: str) -> Self:
@@ -62,9 +65,10 @@ class Frames:
                 return _letters(word, language)
             ids, _, unknown = alphabet.spell(word)
             ids = [number for number in ids if number != alphabet.space]
-            return [ANY] if unknown > len(ids) else ids
+            has_digit = any(map(str.isdigit, word))  # Which takes as long to say as a word.
+            return [ANY] if unknown > (0 if has_digit else len(ids)) else ids
 
-        return cls(table, last["per_second"], spell)
+        return cls(table, last["per_second"], spell, language)
 
     @property
     def spoken(self) -> np.ndarray:
@@ -76,6 +80,11 @@ class Frames:
         """Whether such a token begins there."""
         best = np.where(self.spoken, self.table["ids"][:, 0], ANY)
         return self.spoken & (np.diff(best, prepend=ANY) != 0)
+
+    def written(self, start: int, stop: int) -> list[int]:
+        """The model's own tokens in these frames."""
+        part = replace(self, table=self.table[start:stop])
+        return part.table["ids"][part.onsets, 0].tolist()
 
 
 @dataclass(frozen=True)
@@ -110,11 +119,11 @@ class FrameTask(Task):
         ctc: Any = model.network if alphabet else None
         per_second = ctc.frames_per_second if ctc else _LETTER_FRAMES_PER_SECOND
         longest_s = min(model.window_s, _CTC_PIECE_S if ctc else _DECODER_PIECE_S)
-        pieces = pieces_with_sound(audio, rate, longest_s)
-        if alphabet:
+        if alphabet:  # Its guesses for noise only match no text, so it hears all that is loud.
+            pieces = pieces_with_speech(audio, rate, longest_s, or_sound=True)
             found = self._from_ctc(model, alphabet, pieces)
-        else:  # A decoder writes words for noise.
-            pieces = [piece for piece in pieces if has_speech(piece.waveform, rate)]
+        else:
+            pieces = replace(model, longest_s=longest_s).pieces(audio)
             found = self._from_words(model, pieces, language)
         first = round(audio.start_s * per_second)
         table = _silence(int(len(audio.waveform) / rate * per_second))
@@ -126,7 +135,7 @@ class FrameTask(Task):
         return {"first": first, "frames": table.tobytes(), "per_second": per_second, **tokens}
 
     def _from_ctc(
-        self, model: Recogniser, alphabet: Alphabet, pieces: list[Audio]
+        self, model: Recogniser, alphabet: Alphabet, pieces: list[Piece]
     ) -> list[np.ndarray]:
         ctc: Any = model.network
         found: dict[int, np.ndarray] = {}
@@ -138,15 +147,16 @@ class FrameTask(Task):
         return [found[at] for at in range(len(pieces))]
 
     def _from_words(
-        self, model: Recogniser, pieces: list[Audio], language: str
+        self, model: Recogniser, pieces: list[Piece], language: str
     ) -> list[np.ndarray]:
-        timing, found = replace(model, detail="times", keeps_silence=True), []
-        transcripts = timing.stream(([piece], language) for piece in pieces)
-        for piece, transcript in zip(pieces, transcripts, strict=True):
-            frames = _silence(int(transcript.duration_s * _LETTER_FRAMES_PER_SECOND))
+        transcripts, found = [Transcript() for _ in pieces], []
+        waiting = [(one, piece, language) for one, piece in zip(transcripts, pieces, strict=True)]
+        replace(model, detail="times").decode(waiting)
+        for transcript, piece, _ in waiting:
+            frames = _silence(int(piece.duration_s * _LETTER_FRAMES_PER_SECOND))
             at = -2
             for word in (word for segment in transcript.segments for word in segment.words or ()):
-                letters = _letters(word.text, language)
+                letters = _letters(spell_out(word.text, language), language)
                 times = np.linspace(word.start_s, word.end_s, len(letters)) - piece.start_s
                 for letter, time in zip(letters, times, strict=True):
                     at = max(int(time * _LETTER_FRAMES_PER_SECOND), at + 2)

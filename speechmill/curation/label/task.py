@@ -1,27 +1,41 @@
 """The pass that `label` runs: a transcript, or a reason, for each piece of each recording."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from speechmill.audio.reader import AudioError
-from speechmill.audio.silence import Audio, has_speech, pieces_with_sound
+from speechmill.audio.silence import Audio, Piece, is_loud
 from speechmill.corpus.opening import UNDETERMINED
 from speechmill.corpus.store import Utterance
 from speechmill.inference.blocks import Block, without_overlaps
 from speechmill.inference.task import Compute, Record, Task, UtteranceBatch
 from speechmill.modeling.recogniser import Recogniser
 from speechmill.modeling.segments import Transcript
+from speechmill.text.normalize import normalize
 
 if TYPE_CHECKING:
     import torch
 
-_NO_SPEECH = {"reason": "no_speech", "detail": "it is silence or noise"}
+_NO_SPEECH = {"reason": "no_speech", "detail": "it is silence, noise or music"}
+_NO_WORDS = {"reason": "no_words", "detail": "it has speech, but the model wrote no words"}
+
+
+@dataclass
+class _Reading:
+    """What is known of an utterance before the model runs."""
+
+    records: list[Record] = field(default_factory=list)  # Of what the model need not hear.
+    pieces: list[tuple[Transcript, Piece, str | None]] = field(default_factory=list)
+    is_one_row: bool = False
 
 
 @dataclass(frozen=True)
 class LabelTask(Task):
+    """Its reasons do not depend on any filter, so a stored pass serves every filter."""
+
     label = "Labelling"
     schema = pa.schema(
         {
@@ -43,56 +57,87 @@ class LabelTask(Task):
         model.require_likelihoods("`speechmill label`")
         for language in self.languages:
             model.require_language(language)
-        candidates = self.languages or model.candidates
-        model = replace(model, detail="confidence", candidates=candidates, beams=self.beams)
+        model = replace(
+            model,
+            detail="confidence",
+            candidates=self.languages or model.candidates,
+            beams=self.beams,
+            longest_s=min(self.longest_s, model.window_s),
+        )
 
         def compute(batch: UtteranceBatch) -> list[list[Record]]:
-            records: list[list[Record]] = [[] for _ in batch.utterances]
-            waiting: list[tuple[list[Record], int, Audio, str | None]] = []
-            for utterance, found in zip(batch.utterances, records, strict=True):
-                code = None if utterance.language == UNDETERMINED else utterance.language
-                if code and model.languages and code not in model.languages:
-                    found.append(
-                        {"reason": "unknown_language", "detail": f"the model lacks {code}"}
-                    )
-                    continue
-                for place, piece in self._pieces(batch, utterance, model):
-                    if piece:
-                        waiting.append((found, len(found), piece, code))
-                    found.append(place)
-            transcripts = model.stream(([piece], code) for _, _, piece, code in waiting)
-            for (found, at, _, _), transcript in zip(waiting, transcripts, strict=True):
-                found[at] = {**found[at], **_labelled(transcript)}
-            return records
+            readings = [_read(batch, utterance, model) for utterance in batch.utterances]
+            model.decode([piece for reading in readings for piece in reading.pieces])
+            return [*map(_records, readings)]
 
         return compute
 
-    def _pieces(
-        self, batch: UtteranceBatch, utterance: Utterance, model: Recogniser
-    ) -> list[tuple[Record, Audio | None]]:
-        """Each one's place, with its audio; or with a reason, and none."""
-        rate, longest_s = model.sample_rate, min(self.longest_s, model.window_s)
-        block = utterance if isinstance(utterance, Block) else Block(**vars(utterance))
-        try:
-            audio = without_overlaps(block, batch.read(utterance), rate)
-        except AudioError as error:
-            lost = {"start_s": block.offset_s, "duration_s": block.duration_s}
-            place = lost if block is utterance else {}
-            return [({**place, "reason": error.reason, "detail": str(error)}, None)]
-        if block is not utterance and utterance.duration_s <= longest_s:
-            return [({}, audio) if has_speech(audio.waveform, rate) else (_NO_SPEECH, None)]
-        found: list[tuple[Record, Audio | None]] = []
-        for piece in pieces_with_sound(audio, rate, longest_s) or [audio]:
-            place = {"start_s": piece.start_s, "duration_s": len(piece.waveform) / rate}
-            is_speech = piece is not audio and has_speech(piece.waveform, rate)
-            found.append((place, piece) if is_speech else (place | _NO_SPEECH, None))
-        return found
+
+def _read(batch: UtteranceBatch, utterance: Utterance, model: Recogniser) -> _Reading:
+    code = None if utterance.language == UNDETERMINED else utterance.language
+    block = utterance if isinstance(utterance, Block) else Block(**vars(utterance))
+    place = _place(block.offset_s, block.offset_s + block.duration_s) if block is utterance else {}
+    if code and model.languages and code not in model.languages:
+        return _Reading(
+            [{**place, "reason": "unknown_language", "detail": f"the model lacks {code}"}]
+        )
+    try:
+        audio = without_overlaps(block, batch.read(utterance), model.sample_rate)
+    except AudioError as error:
+        return _Reading([{**place, "reason": error.reason, "detail": str(error)}])
+    pieces = [piece for piece in model.pieces(audio) if piece.speech.any()]
+    if not pieces:
+        end_s = audio.start_s + len(audio.waveform) / model.sample_rate
+        return _Reading([{**(place and _place(audio.start_s, end_s)), **_NO_SPEECH}])
+    is_one_row = block is not utterance and utterance.duration_s <= model.longest_s
+    left_out = [] if is_one_row else [*_other_sounds(audio, pieces)]
+    return _Reading(left_out, [(Transcript(), piece, code) for piece in pieces], is_one_row)
+
+
+def _other_sounds(audio: Audio, pieces: Sequence[Piece]) -> Iterator[Record]:
+    """What is loud between the pieces. It may be speech that the detector missed, such as song."""
+    rate = pieces[0].sample_rate
+    starts = [audio.start_s, *(piece.end_s for piece in pieces)]
+    ends = [*(piece.start_s for piece in pieces), audio.start_s + len(audio.waveform) / rate]
+    for start_s, end_s in zip(starts, ends, strict=True):
+        first, stop = (round((time_s - audio.start_s) * rate) for time_s in (start_s, end_s))
+        if is_loud(audio.waveform[first:stop], rate):
+            yield {**_place(start_s, end_s), **_NO_SPEECH}
+
+
+def _records(reading: _Reading) -> list[Record]:
+    transcripts = [transcript for transcript, _, _ in reading.pieces]
+    if reading.is_one_row:
+        segments = [segment for one in transcripts for segment in one.segments]
+        return [_labelled(Transcript(segments, missed=[s for t in transcripts for s in t.missed]))]
+    records = [*reading.records]
+    for transcript in transcripts:
+        for segment in transcript.segments:
+            labelled = _labelled(Transcript([segment], missed=[*segment.missed]))
+            records.append({**_place(segment.start_s, segment.end_s), **labelled})
+        in_segments = {span for segment in transcript.segments for span in segment.missed}
+        records += ({**_place(*s), **_NO_WORDS} for s in transcript.missed if s not in in_segments)
+    return sorted(records, key=lambda record: record.get("start_s", 0.0))
+
+
+def _place(start_s: float, end_s: float) -> Record:
+    return {"start_s": start_s, "duration_s": end_s - start_s}
 
 
 def _labelled(transcript: Transcript) -> Record:
-    found = {"transcript": transcript.text, "language": transcript.language}
-    if not any(map(str.isalnum, transcript.text)):
-        return {"reason": "no_words", "detail": "the model wrote none"}
+    if not any(map(str.isalnum, normalize(transcript.text))):  # Nor is "[Music]" a word.
+        return _NO_WORDS
+    found: Record = {
+        "transcript": transcript.text,
+        "language": transcript.language,
+        "confidence": transcript.confidence,
+    }
     if transcript.looped:
         return {**found, "reason": "repetition", "detail": "the model fell into a loop"}
-    return {**found, "confidence": transcript.confidence}
+    if transcript.missed:
+        start_s, end_s = transcript.missed[0]
+        detail = f"the speech from {start_s:.1f} to {end_s:.1f} s has no words"
+        return {**found, "reason": "words_missing", "detail": detail}
+    if any(segment.has_unspoken_words for segment in transcript.segments):
+        return {**found, "reason": "words_added", "detail": "it has words where nobody speaks"}
+    return found
