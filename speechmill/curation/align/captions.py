@@ -23,7 +23,8 @@ _UNSPOKEN = re.compile(
 _SPEAKER = re.compile(r"^ *[A-Z][A-Z .'-]{0,30}\d{0,2}:(?!\d)", re.MULTILINE)
 _ROLLING_SHARE = 0.3  # Of the cues, that repeat the one before. People repeat themselves less.
 _MOST_REPEATED = 500  # Characters.
-_PAUSE_S, _JOINED_CHARS = 1.0, 120
+# Cues change in the middle of speech, so they are joined, and the segments are cut at pauses.
+_PAUSE_S, _JOINED_CHARS = 1.0, 2_000
 
 
 class _Cue(NamedTuple):
