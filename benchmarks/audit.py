@@ -2,6 +2,7 @@
 
 With a stock model:
 `python -m benchmarks.audit $SPEECHMILL_TEST_DATA/speechocean/manifest.parquet --split test`.
+Add `--model nvidia/parakeet-tdt-0.6b-v3 --faults wrong_word` for one wrong word in a sentence.
 With a model that is first trained on the spoilt rows themselves:
 `python -m benchmarks.audit $SPEECHMILL_TEST_DATA/msc/manifest.parquet --train ctc`.
 With `--folder`, a stopped benchmark goes on, and `benchmarks.audit_gain` shares its models.
@@ -19,8 +20,9 @@ from scipy.stats import mannwhitneyu
 
 from benchmarks.measure import cpu_seconds, print_table
 from benchmarks.real_speech import NAME
-from benchmarks.spoilt import FAULTS, folder_name, spoil, spoil_training_rows, train
+from benchmarks.spoilt import ALL_FAULTS, FAULTS, folder_name, spoil, spoil_training_rows, train
 from speechmill.base.files import fingerprint
+from speechmill.corpus.sampling import evenly
 from speechmill.text.normalize import normalize
 
 
@@ -49,7 +51,7 @@ def compare(rows: pl.DataFrame) -> None:
     wer = np.array([Levenshtein.distance(a.split(), b.split()) / len(a.split()) for a, b in pairs])
     cer = np.array([Levenshtein.distance(a, b) / len(a) for a, b in pairs])
     fault = rows["fault"].to_numpy()
-    right, planted = fault == "none", [name for name in FAULTS if name in fault]
+    right, planted = fault == "none", [name for name in ALL_FAULTS if name in fault]
     filters = {"`audit`": (rows["suspicion"].to_numpy(), rows["flagged"].to_numpy())}
     filters["WER over 10%, as in distil-whisper"] = wer, wer > 0.1
     for name, rates in (("WER", wer), ("CER", cer)):  # It takes the answers to find this limit.
@@ -80,11 +82,11 @@ def main() -> None:
     parser.add_argument("source", type=Path)
     parser.add_argument("--model", default="facebook/wav2vec2-base-960h")
     parser.add_argument("--split", help="only this split's rows")
-    parser.add_argument("--rows", type=int, help="at most so many")
+    parser.add_argument("--rows", type=int, help="at most so many, evenly spread")
     parser.add_argument("--train", metavar="RECIPE", help="and audit its training rows with it")
     parser.add_argument("--epochs", type=float)
     parser.add_argument("--share", type=float, default=0.15)
-    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=FAULTS)
+    parser.add_argument("--faults", nargs="+", choices=ALL_FAULTS, default=FAULTS)
     parser.add_argument("--option", action="append", default=[], help="as --option=--disturb")
     parser.add_argument("--folder", type=Path)
     args = parser.parse_args()
@@ -98,7 +100,8 @@ def main() -> None:
         else:
             rows = pl.read_parquet(args.source)
             rows = rows.filter(split=args.split) if args.split else rows
-            rows = spoil(rows[: args.rows], args.share, args.faults)
+            rows = rows[evenly(np.arange(len(rows)), args.rows or len(rows))]
+            rows = spoil(rows, args.share, args.faults)
         compare(run_audit(model, rows, args.source.parent, folder, args.option))
 
 

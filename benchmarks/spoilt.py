@@ -12,6 +12,7 @@ from benchmarks.real_speech import NAME, cpu_minutes, open_corpus, score_export,
 from speechmill.base.files import read_json, write_json
 
 FAULTS = ("other_text", "words_missing", "words_added")
+ALL_FAULTS = (*FAULTS, "wrong_word")
 
 
 def spoil(rows: pl.DataFrame, share: float, faults: Sequence[str], seed: int = 0) -> pl.DataFrame:
@@ -29,6 +30,9 @@ def spoil(rows: pl.DataFrame, share: float, faults: Sequence[str], seed: int = 0
         elif fault == "words_added":
             place = rng.randint(0, len(words))
             words[place:place] = rng.choices(vocabulary, k=3)
+        elif fault == "wrong_word":
+            place = rng.randrange(len(words))
+            words[place] = rng.choice([word for word in vocabulary if word != words[place]])
         elif half := len(words) // 2:
             words = rng.choice([words[:half], words[-half:]])
         else:

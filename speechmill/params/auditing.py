@@ -15,6 +15,7 @@ Reason = Literal[
     "other_text",
     "words_missing",
     "words_added",
+    "wrong_word",
     "wrong_language",
     "no_speech",
     "clipped",

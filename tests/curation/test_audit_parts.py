@@ -8,10 +8,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from speechmill.corpus.relabelled import AuditChanges
 from speechmill.curation.audit.actions import decide
-from speechmill.curation.audit.evidence import ctc_evidence
+from speechmill.curation.audit.evidence import ctc_evidence, decoder_evidence
 from speechmill.curation.audit.folds import shortened
 from speechmill.curation.audit.sound import clipped_share, find_originals, sketch
-from speechmill.curation.audit.threshold import Scale
+from speechmill.curation.audit.style import in_style_of
+from speechmill.curation.audit.threshold import MEASURES, Scale
+from speechmill.evaluation.transcriber import Likelihood, Word
 from speechmill.modeling.ctc_likelihood import Alphabet
 from speechmill.params.auditing import THRESHOLD, AuditSettings
 from speechmill.params.entry import Batching, ModelSettings
@@ -48,10 +50,37 @@ def test_case_and_punctuation_cost_nothing_and_an_impossible_text_has_a_finite_l
     assert evidence(SAID * 4).fault == "words_added" and np.isfinite(evidence(SAID * 4).loss)
 
 
+@pytest.mark.parametrize(
+    ("heard", "text", "expected"),
+    [
+        ("Well, Ann saw it.", "WELL ANN SAW IT", "Well, Ann saw it."),
+        ("Well, Ann saw it.", "will anne saw that", "Will, Anne saw that."),
+        ("Ann saw it?", "and ann saw it too", "And Ann saw it too?"),
+        ("Well, Ann saw it.", "saw", "Saw."),
+        ("we saw them", '"We saw Ann!"', "we saw ann"),
+        ("", "Kept, as it is.", "Kept, as it is."),
+    ],
+)
+def test_a_text_takes_the_models_case_and_punctuation_and_keeps_its_words(heard, text, expected):
+    assert in_style_of(heard, text, "en") == expected
+
+
+def test_one_wrong_word_stands_out_even_where_the_model_slips_and_many_rows_have_one():
+    rng, rows = np.random.default_rng(0), []
+    for worst in (*rng.normal(16, 2, 60), *rng.gamma(0.4, 5, 140)):
+        words = [Word(word, -worst * (word == "fox"), 0.0, 1) for word in SAID.split()]
+        given, decoy = Likelihood(-worst, 0, words, [0] * 9), Likelihood(-110, 0, [], [0] * 9)
+        rows.append(decoder_evidence(given, decoy, SAID, SAID.replace("fox", "cat")))
+    table = np.array([[getattr(row, name) for name in MEASURES] for row in rows])
+    flagged = Scale.fit(table).suspicion(table) > THRESHOLD
+    assert flagged[:60].mean() > 0.6 and flagged[60:].mean() < 0.02
+    assert rows[0].fault == "wrong_word"
+
+
 def measures(rng, rows, loss):
     """`loss` is the usual share of a wrong text's."""
     losses = 5 * loss * rng.gamma(16, 1 / 16, rows)
-    return np.column_stack([losses, *rng.exponential(1, (2, rows)), rng.normal(5, 0.8, rows)])
+    return np.column_stack([losses, *rng.exponential(1, (3, rows)), rng.normal(5, 0.8, rows)])
 
 
 @pytest.mark.parametrize("weakness", [0.02, 0.3])

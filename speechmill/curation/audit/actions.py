@@ -13,7 +13,7 @@ from speechmill.params.auditing import AuditSettings
 from speechmill.text.tokenizers import unknown_id
 
 # The audio of these is sound, and in the row's language.
-_OF_THE_TEXT = ("other_text", "words_missing", "words_added")
+_OF_THE_TEXT = ("other_text", "words_missing", "words_added", "wrong_word")
 _AT_ONCE = 10_000
 
 

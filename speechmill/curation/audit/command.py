@@ -54,7 +54,7 @@ def audit_source(
             [results],
             threshold,
             scratch / ROWS,
-            by_split=runner.model.info is not None,
+            by_split=bool(runner.model.trained_languages),
             rejected=source.folder / "rejected",
         )
         if not summary["scored"]:  # Nothing worth resuming, should the next line refuse.
@@ -78,7 +78,7 @@ def require_scores(summary: dict[str, Any], model: str) -> None:
 
 def has_memorised(runner: Runner, corpus: Corpus, folder: Path) -> bool:
     """Whether an export repeats the training rows so well that it may have learnt wrong ones."""
-    if not runner.model.info or not len(training := corpus.rows("train")):
+    if not runner.model.trained_languages or not len(training := corpus.rows("train")):
         return False
     results = run_pass(runner, Rows(corpus, evenly(training, _PROBED_ROWS)), AuditTask(), folder)
     rates = results.window(0)["cer"].drop_null().to_numpy()

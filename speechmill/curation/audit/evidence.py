@@ -28,6 +28,7 @@ class Evidence(NamedTuple):
     decoy: float  # The same of the text spelt backwards: what a wrong text costs here.
     added: float  # Letters in a row that are written and not said.
     missing: float  # Letters in a row that are said and not written.
+    word: float  # The loss of the word that fits worst, in nats. 0 for a CTC model.
     fault: str  # What is wrong with the text, if anything is.
 
 
@@ -45,7 +46,7 @@ def ctc_evidence(frames: np.ndarray, text: str, alphabet: Alphabet) -> Evidence:
     costs = np.nan_to_num(frames - frames.max(1, keepdims=True), nan=0.0).clip(min=-_WORST_NATS)
     costs = np.column_stack([costs, np.zeros(len(costs))])
     if len(ids) + np.count_nonzero(ids[1:] == ids[:-1]) > len(costs):  # It has no path.
-        return Evidence(_WORST_NATS, np.nan, letters, 0.0, "words_added")
+        return Evidence(_WORST_NATS, np.nan, letters, 0.0, 0.0, "words_added")
     forward, backward, decoy = _best_paths(costs, ids, alphabet.blank)
     loss, decoy_loss = -forward[-1, -2:].max(), -decoy[-1, -2:].max()
     # [frames + 1, cuts]: the text up to a cut, said by then; and the rest of it, said afterwards.
@@ -59,9 +60,8 @@ def ctc_evidence(frames: np.ndarray, text: str, alphabet: Alphabet) -> Evidence:
     added = loss + (starts[:, :-1] + (after - allowed)[:, 1:]).max(initial=-loss)
     missing = loss + (np.maximum.accumulate(before, axis=0) + after).max()
     fault = _fault(added, missing, loss, decoy_loss)
-    return Evidence(
-        loss / letters, decoy_loss / letters, added / per_letter, missing / per_letter, fault
-    )
+    stretches = added / per_letter, missing / per_letter
+    return Evidence(loss / letters, decoy_loss / letters, *stretches, 0.0, fault)
 
 
 def _spell(text: str, alphabet: Alphabet) -> tuple[np.ndarray, np.ndarray]:
@@ -117,7 +117,16 @@ def decoder_evidence(given: Likelihood, decoy: Likelihood, text: str, hypothesis
     matched = [_ALLOWANCE * (e.src_end - e.src_start) * (e.tag == "equal") for e in edits]
     added, missing = (_largest_run(sign * np.array(surplus) - matched) for sign in (1, -1))
     distances = (Levenshtein.distance(one, hypothesis) for one in (text, decoy_of(text)))
-    return Evidence(_loss(given), _loss(decoy), added, missing, _fault(added, missing, *distances))
+    words, heard = text.split(), hypothesis.split()
+    is_near = len(words) == len(heard) and 0 < 2 * Levenshtein.distance(words, heard) < len(words)
+    fault = "wrong_word" if is_near else _fault(added, missing, *distances)
+    return Evidence(_loss(given), _loss(decoy), added, missing, _worst_word(given), fault)
+
+
+def _worst_word(found: Likelihood) -> float:
+    """A rare word has many tokens that each cost a little, so it is allowed more."""
+    losses = ((w.best - w.log_probability) / max(w.tokens, 1) ** 0.5 for w in found.words)
+    return min(max(losses, default=0.0), _WORST_NATS)
 
 
 def _loss(found: Likelihood) -> float:

@@ -1,9 +1,9 @@
 """What the audit's pass measures of each utterance. It decides nothing."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,9 +13,11 @@ from rapidfuzz.distance import Levenshtein
 from speechmill.audio.augment import add_noise, change_speed
 from speechmill.audio.reader import AudioError
 from speechmill.audio.silence import has_sound, has_speech
+from speechmill.base.errors import UserError
 from speechmill.corpus.store import Utterance
 from speechmill.curation.audit.evidence import Evidence, ctc_evidence, decoder_evidence, decoy_of
 from speechmill.curation.audit.sound import SKETCH_BYTES, clipped_share, sketch
+from speechmill.curation.audit.style import in_style_of
 from speechmill.evaluation.recognition.loops import cut_loop
 from speechmill.inference.task import Compute, Task, UtteranceBatch
 from speechmill.modeling.language_detection import script_of
@@ -55,9 +57,11 @@ class AuditTask(Task):
 
     def start(self, model: Recogniser, device: "torch.device") -> Compute:
         model.require_likelihoods("an audit")
-        return partial(self._measure, model)
+        return partial(self._measure, model, cache(partial(_lacks, model)))
 
-    def _measure(self, model: Recogniser, batch: UtteranceBatch) -> list[list[dict[str, Any]]]:
+    def _measure(
+        self, model: Recogniser, lacks: Callable[[str], bool], batch: UtteranceBatch
+    ) -> list[list[dict[str, Any]]]:
         records, waveforms, rate = [], {}, model.sample_rate
         for at, utterance in enumerate(batch.utterances):
             try:
@@ -70,7 +74,7 @@ class AuditTask(Task):
                 "clipped": clipped_share(waveform),
                 "sketch": sketch(waveform, rate),
             }
-            if model.languages and utterance.language not in model.languages:
+            if lacks(utterance.language):
                 record |= {"unscored": "unknown_language", "foreign": True}
             elif len(waveform) > model.window_s * rate:
                 record["unscored"] = "too_long"
@@ -115,6 +119,18 @@ class AuditTask(Task):
         return records
 
 
+def _lacks(model: Recogniser, language: str) -> bool:
+    if model.languages:
+        return language not in model.languages
+    try:
+        model.require_language(language)
+    except MemoryError:
+        raise
+    except UserError:  # As from a Parakeet that has no letter of its script.
+        return True
+    return False
+
+
 def _transcribe(clips: Any, languages: Sequence[str]) -> list[str]:
     return [cut_loop(" ".join(text.split())) for text in clips.transcribe(languages)]
 
@@ -129,7 +145,7 @@ def _evidence(
     return [
         *map(
             decoder_evidence,
-            clips.likelihoods(texts, languages),
+            clips.likelihoods([*map(in_style_of, hypotheses, texts, languages)], languages),
             clips.likelihoods([*map(decoy_of, texts)], languages),
             map(normalize, texts, languages),
             map(normalize, hypotheses, languages),

@@ -7,13 +7,13 @@ import numpy as np
 
 from speechmill.params.auditing import THRESHOLD
 
-MEASURES = ("loss", "added", "missing", "decoy")  # Of `Evidence`. The last is only a yardstick.
+MEASURES = ("loss", "added", "missing", "word", "decoy")  # Of `Evidence`. The last is a yardstick.
 # A strong model scores most rows alike, and any slip of its own would then stand out. The loss is
-# a share of a wrong text's, and the others are in letters.
-_LEAST_SPREAD = np.array([0.11, 1.6, 2.0])
+# a share of a wrong text's, the stretches are in letters, and the word in nats.
+_LEAST_SPREAD = np.array([0.11, 1.6, 2.0, 3.5])
 _MOST_WRONG, _LIKELY = 0.45, 0.75
 _ALIKE = 0.75  # If the median text costs this share of a wrong one, the bells cannot be told apart.
-_ROUNDS = 30
+_ROUNDS, _BETTER_ROWS = 30, 0.3
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Scale:
     @classmethod
     def fit(cls, measures: np.ndarray) -> Self:
         """`measures` is [rows, MEASURES]. Most rows must be right."""
-        known = measures[np.isfinite(measures[:, 3]), 3]
+        known = measures[np.isfinite(measures[:, -1]), -1]
         decoy = max(float(np.median(known)), 0.1) if len(known) else 1.0
         values, decoys = _in_units(measures, decoy)
         right = _chance_of_right(values[:, 0], decoys)
@@ -40,6 +40,10 @@ class Scale:
             )
             # The upper side alone, since the lower is cut off at 0. Few rows tell it less surely.
             spread = np.maximum((high - centre) / 0.84 * (1 + 5 / len(values)), _LEAST_SPREAD)
+        # Wrong words lie close above the model's own slips, and would widen that spread. The
+        # better rows alone say how weak the model is.
+        centre[-1] = np.quantile(values[:, -1], _BETTER_ROWS)
+        spread[-1] = _LEAST_SPREAD[-1] + centre[-1]
         # Where wrong texts are common, a row is likely to be one sooner than it stands out.
         if (likely := values[(right < 1 - _LIKELY) & (values[:, 0] > centre[0]), 0]).size:
             narrower = min(spread[0], (likely.min() - centre[0]) / THRESHOLD)
@@ -54,9 +58,9 @@ class Scale:
 
 def _in_units(measures: np.ndarray, usual_decoy: float) -> tuple[np.ndarray, np.ndarray]:
     """The measures and the decoys. A clip's own decoy knows the clip, and the usual is steadier."""
-    decoys = np.nan_to_num(measures[:, 3], nan=usual_decoy).clip(min=usual_decoy / 4)
+    decoys = np.nan_to_num(measures[:, -1], nan=usual_decoy).clip(min=usual_decoy / 4)
     unit = np.sqrt(decoys * usual_decoy)
-    return np.column_stack([measures[:, 0] / unit, measures[:, 1:3]]), decoys / unit
+    return np.column_stack([measures[:, 0] / unit, measures[:, 1:-1]]), decoys / unit
 
 
 def _chance_of_right(losses: np.ndarray, decoys: np.ndarray) -> np.ndarray:
