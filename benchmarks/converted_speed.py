@@ -10,6 +10,8 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import soundfile
@@ -19,6 +21,7 @@ from speechmill.audio.reader import AudioReader
 from speechmill.cli.options import corpus_settings
 from speechmill.conversion.convert import convert_model
 from speechmill.corpus.extra_sets import open_test_rows
+from speechmill.corpus.store import Utterance
 from speechmill.evaluation.scoring import count_errors, score
 from speechmill.modeling.opening import open_model
 from speechmill.modeling.pretrained import fetch_pretrained
@@ -59,6 +62,20 @@ def run(command: list[object], files: list[str]) -> tuple[float, list[str]]:
     return seconds, [texts[file] for file in files]
 
 
+@contextmanager
+def saved_clips(
+    source: str, language: str, most: int | None, scratch: Path
+) -> Iterator[tuple[Sequence[Utterance], list[str]]]:
+    """The source's test rows, and a WAV file of each."""
+    settings = corpus_settings(source, language, setting=["dev_share=0", "test_share=0"])
+    with open_test_rows(settings, "source", Path(), scratch, most) as rows:
+        (clips := scratch / "clips").mkdir()
+        files = [str(clips / f"{at:06}.wav") for at in range(len(rows))]
+        for file, row in zip(files, rows, strict=True):
+            soundfile.write(file, AudioReader(16_000).read(*row.clip), 16_000)
+        yield rows, files
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -70,15 +87,11 @@ def main() -> None:
     parser.add_argument("--only", default="", help="the rows that have this in their name")
     args = parser.parse_args()
     model, language = fetch_pretrained(args.model), args.language
-    settings = corpus_settings(args.source, language, setting=["dev_share=0", "test_share=0"])
     with (
         tempfile.TemporaryDirectory() as scratch,
-        open_test_rows(settings, "source", Path(), Path(scratch), args.max_samples) as rows,
+        saved_clips(args.source, language, args.max_samples, Path(scratch)) as (rows, files),
     ):
-        (clips := Path(scratch, "clips")).mkdir()
-        files = [str(clips / f"{at:06}.wav") for at in range(len(rows))]
-        for file, row in zip(files, rows, strict=True):
-            soundfile.write(file, AudioReader(16_000).read(*row.clip), 16_000)
+        clips = Path(files[0]).parent
         sides = {"pipeline": ["-c", PIPELINE, model, language, *files]}
         for form in ("ct2", "ct2-int8"):
             if not (folder := (args.keep or Path(scratch)) / form).exists():

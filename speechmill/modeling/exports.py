@@ -39,8 +39,8 @@ class ExportInfo:
         return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
 
 
-def recipe_of(model: Path, root: Path | None) -> str:
-    """The recipe that opens an export, or an upstream model's folder or file."""
+def recipe_of(model: Path, root: Path | None) -> str | None:
+    """The recipe that opens an export, or an upstream model's folder or file, if any does."""
     if (model / FILE).exists():
         return ExportInfo.load(model).recipe
     if is_parakeet(model):
@@ -56,7 +56,7 @@ def recipe_of(model: Path, root: Path | None) -> str:
                 return name
     if not config.exists():
         raise UserError(f"{model} holds no model. Name an export, such as data/models/cohere.")
-    raise UserError(f'No recipe is known for {model}, a "{kind}" model.')
+    return None
 
 
 @contextmanager

@@ -13,10 +13,11 @@ from speechmill.base.paths import ModelPaths, nearest_root
 from speechmill.base.startup import keep_freed_memory, large_imports
 from speechmill.evaluation.speaker import Speaker
 from speechmill.modeling import exports
+from speechmill.modeling.language_detection import UNDETERMINED
 from speechmill.modeling.pretrained import fetch_pretrained
 from speechmill.modeling.recogniser import Recogniser
 from speechmill.modeling.stock.parakeet_folder import is_parakeet
-from speechmill.params.recipes import recipe_folder, speaks
+from speechmill.params.recipes import NO_RECIPE, recipe_folder, speaks
 from speechmill.runtimes.converted import is_converted
 from speechmill.runtimes.loading import load_converted
 from speechmill.runtimes.memory import explaining_memory
@@ -53,12 +54,13 @@ class StoredModel:
 
     @property
     def speaks(self) -> bool:
-        return speaks(self.code)
+        return self.recipe != NO_RECIPE and speaks(self.code)
 
     @property
     def is_stock_parakeet(self) -> bool:
         """In transformers' layout, which runs without the recipe and without NeMo."""
-        return self.recipe == "parakeet" and is_parakeet(self.folder)
+        is_archive = any(self.folder.glob("*.nemo")) and not any(self.folder.glob("model*.safe*"))
+        return self.recipe == "parakeet" and is_parakeet(self.folder) and not is_archive
 
     def require_recogniser(self) -> None:
         if self.speaks:
@@ -81,6 +83,8 @@ class StoredModel:
     def recogniser(self, device: "Device" = None) -> Recogniser:
         self.require_recogniser()
         name, trained = str(self.folder), self.trained_languages
+        if self.recipe == NO_RECIPE:  # It is told so where no language is given.
+            trained = [UNDETERMINED]
         if is_converted(self.folder):
             return Recogniser(self.network(device), name, trained)
         chosen = _torch_device(device)
@@ -101,6 +105,10 @@ class StoredModel:
                 from speechmill.modeling.stock.parakeet import open_parakeet
 
                 return open_parakeet(self.folder, chosen, self.trained_languages)
+            if self.recipe == NO_RECIPE:
+                from speechmill.modeling.stock.other_models import StockTranscriber
+
+                return StockTranscriber(self.folder, chosen)
             from speechmill.modeling.recipe import recipe_class
 
             return recipe_class(self.recipe, nearest_root()).load(self.folder, chosen)
@@ -136,15 +144,22 @@ def open_model(name: str | Path, recipe: str | None = None, where: str = "model"
         export = root / ModelPaths(path.name).export
         path = export if export.is_dir() else path
     folder = fetch_pretrained(str(path if path.exists() else name), where=where)
-    if recipe:
+    if recipe and recipe != NO_RECIPE:
         recipe_folder(recipe, root, "--recipe")
     try:
-        return StoredModel(folder, recipe or exports.recipe_of(folder, root))
+        return StoredModel(folder, recipe or exports.recipe_of(folder, root) or _no_recipe(folder))
     except UserError as error:
         if where != "model":
             raise UserError(f"{where}: {error}") from None
         may_help = (folder / "config.json").exists()
         raise UserError(f"{error}{' Give --recipe.' * may_help}") from None
+
+
+def _no_recipe(folder: Path) -> str:
+    with large_imports():
+        from speechmill.modeling.stock.other_models import require_stock
+    require_stock(folder)
+    return NO_RECIPE
 
 
 def _torch_device(device: "Device") -> "torch.device":

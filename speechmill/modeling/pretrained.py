@@ -17,6 +17,7 @@ from speechmill.base.files import fingerprint, read_json, sha256_file, write_jso
 from speechmill.base.paths import CACHE, nearest_root
 from speechmill.base.record import editing_record
 from speechmill.modeling import exports
+from speechmill.modeling.stock.parakeet_folder import is_parakeet
 
 SMALL_FILES = ("*.json", "*.model", "*.txt", "*.jinja")
 _WHOLE_MODELS = (".nemo", ".pt")  # Files that need no folder around them.
@@ -103,7 +104,8 @@ def fetch_pretrained(name: str, files: tuple[str, ...] = ALL_FILES, where: str =
         elif (listing := folder / exports.FILE).exists():
             download(*map(escape, read_json(listing)["sizes"]))
         else:
-            for kind in _KINDS_OF_WEIGHTS:
+            # NVIDIA's repositories have both layouts, and transformers' needs no NeMo.
+            for kind in ("*.safetensors",) * is_parakeet(folder) + _KINDS_OF_WEIGHTS:
                 download(kind)
                 if any(folder.glob(kind)) or any(folder.glob(f"model/{kind}")):
                     break

@@ -14,6 +14,8 @@ from speechmill.base.paths import is_clone, template
 from speechmill.base.record import read_record
 from speechmill.base.startup import large_imports
 
+NO_RECIPE = "transformers"  # In place of a recipe's name, for a model that stock transformers runs.
+
 
 def recipe_folders(root: Path | None) -> dict[str, Path]:
     places = [template()] if root is None else [template(), root]
@@ -38,6 +40,8 @@ def speaks(folder: Path) -> bool:
 
 def edited_files(name: str, root: Path) -> dict[str, str]:
     """The hash of each Python file of a recipe that the user wrote, changed or deleted."""
+    if name == NO_RECIPE:
+        return {}
     folder, ejected = recipe_folder(name, root, "recipe"), read_record(root).ejected
     # In a clone of Speechmill, `models/` is the library's until a recipe is ejected.
     is_in_library = folder.parent.samefile(template() / "models")

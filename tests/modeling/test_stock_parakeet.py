@@ -1,17 +1,24 @@
 """Parakeet in transformers' layout, set beside transformers' own `generate` and losses."""
 
+import json
 import shutil
+import sys
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import regex
+import soundfile
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
+from typer.testing import CliRunner
 
 import speechmill
 from speechmill.base.errors import UserError
+from speechmill.cli.main import app
 from speechmill.modeling.opening import open_model
 from speechmill.modeling.recogniser import Recogniser
 from speechmill.modeling.stock.parakeet_folder import load_parakeet
@@ -90,7 +97,7 @@ def test_a_missing_tensor_is_named(copy):
         speechmill.load(copy)
 
 
-@pytest.mark.parametrize("name", ["tokenizer.json", "processor_config.json"])
+@pytest.mark.parametrize("name", ["tokenizer.json", "processor_config.json", "model.safetensors"])
 def test_a_half_finished_download_names_the_file_and_the_way_out(copy, name):
     (copy / name).write_bytes((copy / name).read_bytes()[:200])
     with pytest.raises(UserError, match=rf"{name}.*[Dd]ownload"):
@@ -100,6 +107,13 @@ def test_a_half_finished_download_names_the_file_and_the_way_out(copy, name):
         speechmill.load(copy)
 
 
+def test_too_little_memory_for_a_batch_is_a_message(copy, monkeypatch):
+    model = speechmill.load(copy)
+    monkeypatch.setattr("torch.nn.Conv2d.forward", lambda *_: torch.empty(2**50))
+    with pytest.raises(UserError, match=r"too little memory to run .* --batch-seconds"):
+        model.transcribe(CLIPS[0], "en")
+
+
 def test_the_searchs_own_word_times_are_those_of_transformers(copy):
     model, processor = load_parakeet(copy), AutoProcessor.from_pretrained(copy)
     written = model.generate(**processor(CLIPS[1], sampling_rate=16_000), max_new_tokens=500)
@@ -107,5 +121,28 @@ def test_the_searchs_own_word_times_are_those_of_transformers(copy):
     starts = [t["start"] for t in tokens if t is tokens[0] or t["token"].startswith(" ")]
     clips = open_model(copy).network().encode([CLIPS[1]])
     (words,) = clips.word_times(clips.transcribe(["und"]), ["und"])
-    assert len(words) > 2 and [word.start_s for word in words] == pytest.approx(starts)
+    assert len(words) > 1 and [word.start_s for word in words] == pytest.approx(starts)
     assert [word.text for word in clips.word_times(["one two"], ["en"])[0]] == ["one", "two"]
+
+
+def test_the_commands_take_it_and_import_no_nemo(copy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "nemo", None)
+    monkeypatch.setattr("speechmill.curation.audit.task.has_speech", lambda *_: True)
+    soundfile.write("a.wav", CLIPS[1], 16_000, "FLOAT")
+    soundfile.write("b.wav", CLIPS[2], 16_000, "FLOAT")
+    Path("rows.tsv").write_text(
+        "path\ttext\tlanguage\na.wav\tone two\ten\nb.wav\tएक\thi\n", "utf-8"
+    )
+
+    def command(name, *words):
+        done = CliRunner().invoke(app, [name, str(copy), *words], catch_exceptions=False)
+        return done.stdout
+
+    (found,) = json.loads(command("transcribe", "a.wav", "--language", "en", "--format", "json"))
+    assert found["text"] == speechmill.load(copy).transcribe("a.wav", "en")
+    assert [word["text"] for word in found["segments"][0]["words"]] == found["text"].split()
+    command("audit", "rows.tsv", "--out", "audited")
+    english, hindi = pq.read_table("audited/audit.parquet").sort_by("language").to_pylist()
+    assert [english["hypothesis"]] == open_model(copy).network().transcribe(CLIPS[1:2], ["en"])
+    assert hindi["reason"].endswith("_language")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from speechmill.modeling.stock.parakeet_folder import load_parakeet, require_file
 from speechmill.runtimes.parakeet.heads import Heads
@@ -96,10 +96,23 @@ class Networks:
         )
 
 
+class _OnceForABatch(nn.Module):
+    """transformers projects the same positions again for each clip: 8% of the encoder's work."""
+
+    def __init__(self, projection: nn.Module) -> None:
+        super().__init__()
+        self.projection = projection
+
+    def forward(self, positions: Tensor) -> Tensor:
+        return self.projection(positions[:1]).expand(len(positions), -1, -1)
+
+
 def open_parakeet(
     folder: Path, device: torch.device, trained: Sequence[str]
 ) -> Transducer | CtcParakeet:
     networks = Networks.load(folder, device)
+    for layer in networks.model.encoder.layers:
+        layer.self_attn.relative_k_proj = _OnceForABatch(layer.self_attn.relative_k_proj)
     if networks.is_ctc:
         return CtcParakeet(networks.parts(trained), networks.blank)
     return Transducer(networks.parts(trained), networks.heads)
