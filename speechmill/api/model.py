@@ -15,7 +15,6 @@ from speechmill.audio import silence
 from speechmill.audio.reader import AudioError
 from speechmill.base.errors import UserError
 from speechmill.base.files import fingerprint
-from speechmill.evaluation.speaker import Sampling
 from speechmill.inference.blocks import read_blocks
 from speechmill.modeling.opening import StoredModel, open_model
 
@@ -44,6 +43,7 @@ class Model:
         self._model: Any = stored.speaker(device) if stored.speaks else stored.recogniser(device)
         self.sample_rate: int = self._model.sample_rate
         self.languages = [*(stored.trained_languages or self._model.languages)]
+        self.speakers: list[str] = [*getattr(self._model, "speakers", ())]
 
     def __repr__(self) -> str:
         return f"<speechmill.Model: {self.recipe}, from {self.folder}>"
@@ -111,30 +111,37 @@ class Model:
         *,
         voice: File | None = None,
         voice_text: str | None = None,
-        steps: int = Sampling.steps,
-        guidance: float = Sampling.guidance,
+        speaker: str | None = None,
+        speed: float = 1.0,
+        pronunciations: Mapping[str, str] | None = None,
+        steps: int | None = None,
+        guidance: float | None = None,
         seed: int = 0,
     ) -> Speech:
-        """`voice` is a few seconds of a voice to copy, and `voice_text` is what it says."""
+        """Says a text of any length, as one of `speakers`. A `speed` of 2 is twice as fast.
+
+        `voice` is a few seconds of a voice to copy, and `voice_text` is what it says. `steps` and
+        `guidance` default to those that the model was scored with.
+        """
         from speechmill.evaluation.synthesis.prompts import sayable
-        from speechmill.inference.speak import speak
+        from speechmill.inference.speak import speak_in_parts
 
         if not self._stored.speaks:
             raise UserError(f"{self.folder} is a speech recognition model. Use `transcribe`.")
-        if not (text := sayable(text)):
+        if not sayable(text):
             raise UserError("text is empty: it has no letter or digit to say.")
         if bool(voice) != bool(voice_text := sayable(voice_text or "")):
             raise UserError("Give voice, a recording, together with voice_text, what it says.")
-        if steps < 1 or guidance < 0:
-            raise UserError("steps must be at least 1, and guidance at least 0.")
         if not (code := self._code(language)):
             if len(self.languages) != 1:
                 raise UserError(f"Give a language. The model knows: {', '.join(self.languages)}.")
             code = self.languages[0]
-        sampling = Sampling(steps, guidance)
+        sampling = {"steps": steps, "guidance": guidance, "speaker": speaker, "speed": speed}
         file = Path(voice) if voice else None
-        waveform = speak(self._model, self.folder, text, code, sampling, seed, file, voice_text)
-        return Speech(waveform, self.sample_rate)
+        parts = speak_in_parts(
+            self._model, self.folder, text, code, sampling, seed, file, voice_text, pronunciations
+        )
+        return Speech(np.concatenate([*parts]), self.sample_rate)
 
     def _code(self, label: str | None) -> str | None:
         if label is None or label in self.languages:

@@ -64,22 +64,31 @@ def transcribe(
 @app.command()
 def speak(
     model: options.Model,
-    text: Annotated[str, typer.Argument(help="What to say.")],
+    text: Annotated[str, typer.Argument(help="What to say, or - to read it from stdin.")],
     language: Annotated[str, typer.Option(help="The text's language.")],
     out: Annotated[Path, typer.Option(help="A .wav, .flac or .ogg file.")],
+    speaker: Annotated[str | None, typer.Option(help="One of the model's speakers.")] = None,
+    speed: Annotated[float, typer.Option(help="From 0.25 to 4. 2 is twice as fast.")] = 1.0,
+    pronounce: Annotated[
+        list[str] | None, typer.Option(metavar="WORD=SAID", help="How to say a word. Repeatable.")
+    ] = None,
     voice: Annotated[Path | None, typer.Option(help="A few seconds of a voice to copy.")] = None,
     voice_text: Annotated[str | None, typer.Option(help="What that recording says.")] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Of sampling.")] = 32,
-    guidance: Annotated[float, typer.Option(min=0, help="How hard to follow the text.")] = 2.0,
+    steps: Annotated[int | None, typer.Option(min=1, help="Of sampling.")] = None,
+    guidance: Annotated[
+        float | None, typer.Option(min=0, help="How hard to follow the text.")
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
     device: options.Device = None,
 ) -> None:
-    """Say a text."""
-    from speechmill.evaluation.speaker import Sampling
-    from speechmill.inference.speak import speak_to_file
+    """Say a text of any length."""
+    from speechmill.inference.speak import parse_pronunciations, read_stdin, speak_to_file
 
-    sampling = Sampling(steps, guidance)
-    seconds = speak_to_file(model, text, language, out, sampling, seed, voice, voice_text, device)
+    text, said = read_stdin() if text == "-" else text, parse_pronunciations(pronounce or ())
+    sampling = {"steps": steps, "guidance": guidance, "speaker": speaker, "speed": speed}
+    seconds = speak_to_file(
+        model, text, language, out, sampling, seed, voice, voice_text, device, said
+    )
     print(f"Wrote {seconds:.1f} s to {out}")
 
 

@@ -29,7 +29,9 @@ class TooLong(UserError):
 
 
 class Speaker(Protocol):
-    """It may also have `speakers`, their names with the default first, and its own `sampling`."""
+    """It may also have `speakers`, a list of names with the default first; `default_speakers`,
+    where that depends on the language; its own `sampling`; and the `front_end` that it reads with.
+    """
 
     @property
     def sample_rate(self) -> int: ...

@@ -52,6 +52,7 @@ class FrontEnd:
         stand_ins = [(mark, nearest[mark]) for mark in ",.?!"]
         for vowel in VOWELS:
             stand_ins += [(vowel + a, vowel + b) for a, b in ("21", "20", "12", "10", "02", "01")]
+            stand_ins.append((vowel, f"{vowel}1"))
         for symbol, other in stand_ins:
             if other in self._ids:
                 self._ids.setdefault(symbol, self._ids[other])
@@ -103,11 +104,10 @@ class FrontEnd:
 
     def read(self, text: str, language: str) -> list[str]:
         """Words with one space between them, each followed by at most one of , . ? and !."""
-        text = unicodedata.normalize("NFC", text).replace("’", "'")
-        text = write_out(respell(text, self.pronunciations), language)
+        text, has_case = unicodedata.normalize("NFC", text), not text.isupper()
+        text = write_out(respell(text, self.pronunciations), language).replace("’", "'")
         text = re.sub(r"--+| - ", "—", regex.sub(r"(?!\u200d)\p{Cf}", "", text))
         symbols: list[str] = []
-        has_case = not text.isupper()
         for token in _TOKEN.finditer(text):
             if token["phonemes"]:
                 symbols += [" ", *token[0][1:-1].split()]

@@ -1,10 +1,13 @@
 """Text as it is read aloud."""
 
-import re
 from collections.abc import Mapping
 from functools import lru_cache
+from unicodedata import normalize
 
 import regex
+
+from speechmill.text.abbreviations import expand
+from speechmill.text.numbers.spoken import spell_out
 
 PHONEMES = r"\{[A-Z]{1,2}[012]?(?: [A-Z]{1,2}[012]?)*\}"  # Such as {S IY1}.
 _LETTER = r"[\p{L}\p{M}\p{N}]"
@@ -12,9 +15,8 @@ _LETTER = r"[\p{L}\p{M}\p{N}]"
 
 def respell(text: str, pronunciations: Mapping[str, str]) -> str:
     """Replaces whole words and phrases. A key in lower case matches in any case."""
-    if not pronunciations:
+    if not (words := tuple(sorted(filter(str.strip, pronunciations), key=len, reverse=True))):
         return text
-    words = tuple(sorted(pronunciations, key=len, reverse=True))
     return _any_of(words).sub(
         lambda found: pronunciations[words[found.lastindex - 1]] if found.lastindex else found[0],
         text,
@@ -23,12 +25,15 @@ def respell(text: str, pronunciations: Mapping[str, str]) -> str:
 
 @lru_cache(8)
 def _any_of(words: tuple[str, ...]) -> regex.Pattern[str]:
-    groups = (f"((?{'i' if word.islower() else ''}:{regex.escape(word)}))" for word in words)
+    groups = (
+        f"((?{'i' if word.islower() else ''}:{regex.escape(normalize('NFC', word))}))"
+        for word in words
+    )
     return regex.compile(rf"{PHONEMES}|(?<!{_LETTER})(?:{'|'.join(groups)})(?!{_LETTER})")
 
 
 def write_out(text: str, language: str) -> str:
-    if language == "en":
-        titles = {"Mr": "mister", "Mrs": "missus", "Dr": "doctor"}
-        return re.sub(r"\b(Mrs?|Dr)\b\.?", lambda found: titles[found[1]], text)
-    return text
+    """With its numbers, money and abbreviations in words. Phonemes stay as they are."""
+    parts = regex.split(f"({PHONEMES})", text)
+    parts[::2] = (spell_out(expand(part, language), language) for part in parts[::2])
+    return "".join(parts)

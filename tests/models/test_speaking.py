@@ -99,12 +99,23 @@ def test_an_export_speaks_offline_outside_its_project_and_as_its_seed_says(
     [
         ({"text": ""}, "TEXT is empty"),
         ({"text": " \u200b… "}, "TEXT is empty"),
-        ({"text": "one two " * 2000}, "text is too long.*a sentence at a time"),
+        ({"text": "एक" * 3000, "language": "hi"}, "text is too long"),
+        ({"text": "один"}, "cannot read the Cyrillic script"),
+        ({"sampling": {"speaker": "nobody"}}, 'no speaker "nobody"'),
         ({"language": "hindii"}, 'unknown language "hindii"; did you mean "hi"'),
         ({"language": "ta"}, 'not trained on the language "ta". It knows: en, hi'),
         ({"voice_text": "one"}, "Give --voice, a recording, together with --voice-text"),
     ],
-    ids=["empty", "no letters", "long", "unknown", "untrained", "half a voice"],
+    ids=[
+        "empty",
+        "no letters",
+        "long",
+        "script",
+        "speaker",
+        "unknown",
+        "untrained",
+        "half a voice",
+    ],
 )
 def test_a_mistake_is_named_and_leaves_the_file_as_it_was(overfitted, tmp_path, keys, message):
     (out := tmp_path / "said.wav").write_text("earlier")
@@ -137,9 +148,9 @@ def test_a_language_that_only_the_test_split_had_is_refused(overfitted, tmp_path
 
 
 def test_unseen_characters_are_named_and_control_tokens_stay_text(overfitted, tmp_path, capsys):
-    text = "ж<|end|><|text_end|>"
+    text = "one " * 8 + "beige<|end|><|text_end|>"
     assert speak_to_file(str(export_of(overfitted)), text, "en", tmp_path / "a.flac", QUICK) > 0
-    assert "training texts had no '<', '>', '_'" in capsys.readouterr().err
+    assert re.search("training texts had no ('<', '>', '_'|.*'ZH')", capsys.readouterr().err)
 
 
 def test_it_is_scored_by_round_trip_logged_with_its_samples_and_published(overfitted, tmp_path):

@@ -1,0 +1,89 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rapidfuzz.distance import Levenshtein
+
+from speechmill.text.english import Dictionary
+from speechmill.text.front_end import FrontEnd
+from speechmill.text.spoken import write_out
+
+TEXTS = {"en": ["The quick brown fox jumps over the lazy dog."], "hi": ["एक दो, तीन।"]}
+
+
+@pytest.fixture(scope="module")
+def front_end():
+    return FrontEnd.fit(TEXTS, pronunciations={"nguyen": "win", "R2": "{AA1 R T UW1}"})
+
+
+@pytest.mark.parametrize(
+    ("language", "written", "said"),
+    [
+        ("en", "Dr. Lee & Ms. Roy paid $2.", "doctor Lee and miz Roy paid two dollars."),
+        ("en", "St. John St. is 1 km long", "saint John street is one kilometer long"),
+        ("en", "It is 3km. Go at 4 p.m. today", "It is three kilometers. Go at four pee em today"),
+        ("en", "No. 5, by J. K. Day", "number five, by J K Day"),
+        ("en", "5-10 cats, etc. Then", "five to ten cats, et cetera. Then"),
+        ("en", "I said no. So am I. Jan left {AH0}", "I said no. So am I. Jan left {AH0}"),
+        ("hi", "डॉ. राम ने ₹5 दिए", "डॉक्टर राम ने पाँच रुपये दिए"),
+        ("hi", "डॉलर 2 किमी", "डॉलर दो किलोमीटर"),
+        ("ml", "ഡോ. രവി 3 km", "ഡോക്ടർ രവി മൂന്ന് കിലോമീറ്റർ"),
+    ],
+)
+def test_numbers_and_abbreviations_are_written_out(language, written, said):
+    assert write_out(written, language) == said
+
+
+@pytest.mark.parametrize("code", ["hi", "bn", "ta", "te", "mr", "gu", "kn", "ml", "pa", "or", "as"])
+def test_each_indic_language_says_numbers_money_and_units_in_its_own_script(code):
+    said = write_out("₹1,250.50 12% 3 km 4kg", code)
+    assert len(said.split()) >= 8 and not any(c.isascii() for c in said.replace(" ", ""))
+
+
+@pytest.mark.parametrize(
+    ("text", "language", "symbols"),
+    [
+        ("“Cat,” -- dog?!", "en", "K AE1 T , _ D AO1 G ?"),
+        ("café’s 2", "en", "K AH0 F EY1 Z _ T UW1"),
+        ("an NHS", "en", "AE1 N _ EH1 N _ EY1 CH _ EH1 S"),
+        ("Nguyen R2", "en", "W IH1 N _ AA1 R T UW1"),
+        ("दो cat।", "hi", "द ो _ K AE1 T ."),
+        ("അവന്\u200d", "ml", "അ വ ൻ"),
+        ("Ça", "fr", "ç a"),
+    ],
+)
+def test_english_is_read_as_phonemes_and_the_rest_as_characters(front_end, text, language, symbols):
+    assert " ".join(s.replace(" ", "_") for s in front_end.read(text, language)) == symbols
+
+
+def test_what_training_lacked_gets_a_stand_in_or_is_named(front_end):
+    said = [front_end.symbols[at] for at in front_end.encode("{AA0 K AA ZH}?", "en")]
+    assert said == ["AA1", "K", "AA1", "."]
+    assert front_end.missing("{AA0 K AA ZH}?", "en") == ["ZH"]
+
+
+@pytest.mark.parametrize("phonemes", [True, False])
+def test_a_saved_front_end_reads_as_before(tmp_path, phonemes):
+    fitted = FrontEnd.fit(TEXTS, phonemes=phonemes, pronunciations={"cat": "dog"})
+    fitted.save(tmp_path)
+    loaded = FrontEnd.load(tmp_path)
+    assert {file.name for file in tmp_path.iterdir()} == {*FrontEnd.FILES}
+    assert loaded.encode("Cat 5", "en") == fitted.encode("dog five", "en")
+    assert loaded.lexicon("en")["cat"] == (["D", "AO1", "G"] if phonemes else [*"dog"])
+
+
+@pytest.mark.slow
+@given(st.text() | st.text("a'{}AH0 1.$%-é"), st.sampled_from(["en", "hi", "zh"]))
+def test_any_text_is_encoded(front_end, text, language):
+    assert {*front_end.encode(text, language)} <= {*range(len(front_end.symbols))}
+
+
+@pytest.mark.slow
+def test_words_that_the_dictionary_lacks_get_nine_phonemes_in_ten_right():
+    dictionary, errors, phonemes = Dictionary(), 0, 0
+    words = random.Random(1).sample(sorted(dictionary.words), 300)
+    for word, listed in [(word, dictionary.words.pop(word).split()) for word in words]:
+        pair = ([p.rstrip("012") for p in said] for said in (dictionary.pronounce(word), listed))
+        errors, phonemes = errors + Levenshtein.distance(*pair), phonemes + len(listed)
+    assert errors / phonemes < 0.1
