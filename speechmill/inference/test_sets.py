@@ -103,7 +103,7 @@ def _find_overlaps(corpus: Corpus, sets: Mapping[str, Rows]) -> dict[str, Overla
 
 
 def score_speech(
-    runner: Runner, prompts: Sequence[Utterance], real: Sequence[Utterance], scratch: Path
+    runner: Runner, prompts: Sequence[Utterance], real: Rows, scratch: Path
 ) -> ScoredSynthesis:
     """Of a text-to-speech model, which leaves its audio under `scratch`."""
     settings = runner.entry.evaluate
@@ -111,4 +111,4 @@ def score_speech(
     requests = round_trip_requests(prompts, real, withhold_text=settings.withhold_text)
     (kept := scratch / "speech").mkdir(exist_ok=True)
     hypotheses = speak_and_judge(runner, requests, scratch / "decoded", kept)
-    return ScoredSynthesis(requests, hypotheses, describe_judge(settings), kept)
+    return ScoredSynthesis(requests, hypotheses, describe_judge(settings), kept, real.corpus)

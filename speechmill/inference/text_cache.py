@@ -144,7 +144,7 @@ def _keys(model: str, rows: Sequence[Utterance], *, spoken: bool) -> Iterator[tu
 
     for u in rows:
         if spoken:  # The id seeds the speech.
-            content: list[object] = [u.sample_id, u.transcript]
+            content: list[object] = [u.sample_id, u.transcript, u.speaker]
         else:
             audio = hash_clip(u.audio_path, u.audio_offset, u.audio_size)
             content = [audio, u.start_s, u.duration_s, u.channel, bool(u.transcript)]

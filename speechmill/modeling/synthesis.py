@@ -4,6 +4,7 @@ import tempfile
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import torch
 from torch import nn
 
 from speechmill.base.files import read_json, write_json
+from speechmill.corpus.store import Utterance
+from speechmill.evaluation.decoding import Hypothesis
 from speechmill.evaluation.dev import DevHypothesis, DevSet
 from speechmill.evaluation.speaker import Speaker
 from speechmill.evaluation.synthesis.prompts import choose_prompts
@@ -29,6 +32,11 @@ class TextToSpeech(Recipe):
     """Its `options.py` must set `SPEAKS = True`."""
 
     _loaded_judge: Recogniser | None = None
+
+    @cached_property
+    def _floor(self) -> dict[Utterance, Hypothesis]:
+        """What the judge heard in the dev recordings, which is the same at every evaluation."""
+        return {}
 
     @abstractmethod
     def speaker(self, model: nn.Module) -> Speaker:
@@ -60,7 +68,7 @@ class TextToSpeech(Recipe):
         shown, sampling = fixed_samples(len(prompts), _DEV_SAMPLES), settings.sampling()
         with tempfile.TemporaryDirectory() as folder:
             judge, kept = self._judge_on(dev.device), Path(folder)
-            trip = RoundTrip(self.speaker(model), judge, sampling, kept)
+            trip = RoundTrip(self.speaker(model), judge, sampling, kept, floor=self._floor)
             for batch in trip.share(requests, dev.rank, dev.ranks):
                 for at, hypothesis in batch.items():
                     utterance, kind = requests[at]

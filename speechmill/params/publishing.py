@@ -35,6 +35,8 @@ class GateSettings(Settings):
     language_margin: float | None = Field(0.02, ge=0)
     cer_margin: float | None = Field(0.05, ge=0)
     no_speech_margin: float | None = Field(0.05, ge=0)
+    quality_margin: float | None = added(0.3, ge=0)  # Of a predicted opinion score, from 1 to 5.
+    likeness_margin: float | None = added(0.05, ge=0)  # Of a cosine.
     measure: Literal["wer", "by_language"] = "by_language"
     keep_languages: bool = True
     refuse_diverged: bool = True
@@ -48,7 +50,9 @@ class GateSettings(Settings):
     def _one_or_several(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
-    @field_validator("max_wer", "language_margin", "cer_margin", "no_speech_margin")
+    @field_validator(
+        "max_wer", "language_margin", "cer_margin", "no_speech_margin", "likeness_margin"
+    )
     @classmethod
     def _a_fraction(cls, rate: float | None) -> float | None:
         if rate is not None and rate > 1:  # Taken as it stands, it would let anything through.

@@ -59,7 +59,9 @@ def compare_with_live(store: Store, params: Params, name: str, version: str | No
             theirs = _transcribe_live(store, params, name, live, stack)
             live = replace(live, no_speech=theirs.no_speech)
         rows = {key: _side_by_side(name, key, theirs.by_set.get(key, {})) for key in scores}
-        verdict = apply_gate(gate, rows, live, export.languages, export.health)
+        verdict = apply_gate(
+            gate, rows, live, export.languages, export.health, scores[MAIN_TEST_SET]
+        )
     verdict.notes.extend(theirs.notes)
     return verdict
 
@@ -116,7 +118,7 @@ def _describe_release(store: Store, name: str, version: str) -> Live:
         key: {code: row["utterances"] for code, row in scores.get("languages", {}).items()}
         for key, scores in _by_test_set(manifest.metrics).items()
     }
-    return Live(version, manifest.lineage.get("languages") or (), tested)
+    return Live(version, manifest.lineage.get("languages") or (), tested, metrics=manifest.metrics)
 
 
 def _evaluated(name: str, test_set: str, *columns: str) -> Iterator[dict[str, Any]]:

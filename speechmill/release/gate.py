@@ -12,6 +12,7 @@ from speechmill.release.paired import Paired, Row, name_measure
 _MOST_SKIPPED = 0.25  # Of a run's steps. A sound fp16 run skips a few while it finds its scale.
 _MOST_LOST = 0.05  # Of a language's test utterances, so that one damaged clip stops no release.
 _WORDS_PER_UTTERANCE = 50  # A long recording counts as one utterance for each this many words.
+_SOUND = {"quality": "predicted quality", "likeness": "likeness to the speaker"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Live:
     # How many utterances it was published on, by test set and language.
     tested: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     no_speech: NoSpeech | None = None
+    metrics: Mapping[str, Any] = field(default_factory=dict)  # As it was published.
 
     def knows(self, language: str) -> bool:
         return not self.languages or language in self.languages
@@ -43,8 +45,9 @@ def apply_gate(
     live: Live | None,
     languages: Sequence[str] = (),
     health: Mapping[str, float] | None = None,
+    metrics: Mapping[str, Any] | None = None,
 ) -> Verdict:
-    """`languages` and `health` are the new export's. Each test set's rows are read once."""
+    """`languages`, `health` and `metrics` are the new export's. Each set's rows are read once."""
     counted = {name: Paired.count(rows, gate.measure) for name, rows in sets.items()}
     rules = _Rules(gate)
     rules.limit_error_rate(counted[MAIN_TEST_SET])
@@ -55,6 +58,7 @@ def apply_gate(
         rules.keep_languages(live, languages)
     if live and gate.require != "nothing":
         comparison = rules.compare(counted, live, languages)
+        rules.compare_sound(metrics or {}, live)
     is_decided = bool(rules.reasons) or not rules.doubts
     return Verdict([*rules.reasons, *rules.doubts], rules.notes, comparison, is_decided)
 
@@ -125,6 +129,22 @@ class _Rules:
             whole["no_speech"] = asdict(live.no_speech)
             self._judge_no_speech(live.no_speech)
         return whole or None
+
+    def compare_sound(self, metrics: Mapping[str, Any], live: Live) -> None:
+        """Of synthetic speech. Neither score needs the judge, so the stored ones still hold."""
+        for key, name in _SOUND.items():
+            if key not in metrics or key not in live.metrics:
+                continue
+            new, old, margin = metrics[key], live.metrics[key], getattr(self.gate, f"{key}_margin")
+            found = (
+                f"Its {name} is {new['spoken']:.2f} and the live model's {old['spoken']:.2f}, "
+                f"where the recordings have {new['recorded']:.2f}"
+            )
+            can_tell = min(new["utterances"], old["utterances"]) >= self.gate.min_utterances
+            if can_tell and margin is not None and old["spoken"] - new["spoken"] > margin:
+                self.breaks(f"{key}_margin", found)
+            else:
+                self.notes.append(f"{found}.")
 
     def _shrunk(
         self, name: str, comparison: dict[str, Any] | None, live: Live, common: set[str]

@@ -45,6 +45,28 @@ def test_each_requirement_passes_what_it_says(ours, theirs, passes):
     assert [level for level in levels if not verdict(ours, theirs, require=level).reasons] == passes
 
 
+@pytest.mark.parametrize(
+    ("key", "spoken", "utterances", "gate", "passes"),
+    [
+        ("quality", 3.1, 64, {}, False),
+        ("quality", 3.3, 64, {}, True),
+        ("quality", 3.1, 4, {}, True),
+        ("quality", 3.1, 64, {"quality_margin": None}, True),
+        ("likeness", 0.8, 64, {}, False),
+        ("likeness", 0.88, 64, {}, True),
+    ],
+)
+def test_a_voice_that_sounds_worse_is_refused_at_the_same_wer(
+    key, spoken, utterances, gate, passes
+):
+    scores = {"spoken": {"quality": 3.5, "likeness": 0.9}[key], "recorded": 1, "utterances": 64}
+    live, sets = Live("v1-a", metrics={key: scores}), {"test": rows(marks(20), marks(20))}
+    metrics = {key: scores | {"spoken": spoken, "utterances": utterances}}
+    found = apply_gate(GateSettings(**gate), sets, live, ["en"], metrics=metrics)
+    assert [f"{key}_margin" in reason for reason in found.reasons] == ([] if passes else [True])
+    assert any(f"is {spoken:.2f} and the live" in line for line in (*found.reasons, *found.notes))
+
+
 def test_a_refusal_gives_the_rates_and_the_setting():
     refused = verdict(marks(50), marks(20))
     (reason,) = refused.reasons

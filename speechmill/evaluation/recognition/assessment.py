@@ -202,6 +202,7 @@ def tracked_metrics(scores: dict[str, Any], prefix: str = "test") -> dict[str, f
         f"{key}/wer": scores[key]["wer"] for key in ("floor", "text_withheld") if key in scores
     }
     metrics |= scores.get("duration", {})
+    metrics |= {key: scores[key]["spoken"] for key in ("quality", "likeness") if key in scores}
     overlap, base = scores.get("overlap") or {}, scores.get("base") or {}
     parts = {key: overlap.get(key) for key in ("seen", "unseen")} | {"base": base.get("before")}
     metrics |= {f"{key}/{rate}": row[rate] for key, row in parts.items() if row for rate in _RATES}

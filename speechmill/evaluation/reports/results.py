@@ -77,6 +77,11 @@ def format_scores(scores: Mapping[str, Any], name: str) -> str:
             + (f", and with the text withheld {withheld['wer']:.1%}" if withheld else "")
             + f". Silent: {scores['silent']}; garbled: {scores['garbled']}."
         )
+        lines += (
+            "{} is {spoken:.2f}, and the recordings' {recorded:.2f}.".format(title, **scores[key])
+            for key, title in (("quality", "Predicted quality"), ("likeness", "Likeness"))
+            if key in scores
+        )
     return "\n".join(lines)
 
 

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from speechmill.base.errors import UserError
@@ -24,10 +23,7 @@ def sayable(text: str) -> str:
 def choose_prompts(
     file: str | None, held_out: Sequence[Utterance], languages: Sequence[str]
 ) -> list[Utterance]:
-    """Who recorded a text has no bearing on how the model says it, so none has a speaker."""
-    if file:
-        return read_prompts(Path(file), languages)
-    return [replace(utterance, speaker=None) for utterance in held_out]
+    return read_prompts(Path(file), languages) if file else [*held_out]
 
 
 def read_prompts(path: Path, languages: Sequence[str]) -> list[Utterance]:

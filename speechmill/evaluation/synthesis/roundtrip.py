@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from speechmill.corpus.sampling import evenly
 from speechmill.corpus.store import Utterance
 from speechmill.evaluation.decoding import Hypothesis
 from speechmill.evaluation.speaker import Sampling, Speaker, Voice
@@ -14,6 +15,7 @@ from speechmill.text.normalize import normalize
 
 _SILENT_BELOW, _WINDOW_S = 0.01, 0.05  # The loudest window's RMS: 40 dB under full scale.
 _GARBLED_ABOVE = 0.5  # CER.
+_MOST_WITHHELD = 24  # Enough to tell chance from a judge that guesses the prompts.
 
 
 class DecodeRequest(NamedTuple):
@@ -28,10 +30,11 @@ def round_trip_requests(
     prompts: Sequence[Utterance], recordings: Sequence[Utterance], *, withhold_text: bool = False
 ) -> list[DecodeRequest]:
     """The prompts come first, so that their positions stay the same."""
+    withheld = evenly(np.arange(len(prompts)), _MOST_WITHHELD) if withhold_text else ()
     return [
         *map(DecodeRequest, prompts),
         *(DecodeRequest(utterance, "recorded") for utterance in recordings),
-        *(DecodeRequest(prompt, "withheld") for prompt in prompts if withhold_text),
+        *(DecodeRequest(prompts[at], "withheld") for at in withheld),
     ]
 
 
@@ -71,3 +74,8 @@ def flag(utterance: Utterance, hypothesis: Hypothesis) -> Literal["silent", "gar
 
 def kept_audio(folder: Path, position: int) -> Path:
     return folder / f"{position}.wav"
+
+
+def kept_speaker(folder: Path, position: int) -> Path:
+    """Names the voice of `kept_audio`, if the model's voices have names."""
+    return folder / f"{position}.speaker"

@@ -1,15 +1,18 @@
 """A text-to-speech model's scores and samples. docs/reference/evaluation.md describes the keys."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from speechmill.corpus.store import Corpus
 from speechmill.evaluation.decoding import Hypothesis
 from speechmill.evaluation.recognition.assessment import ScoredSet, readable
 from speechmill.evaluation.scoring import score
 from speechmill.evaluation.synthesis.roundtrip import DecodeRequest, flag
 from speechmill.evaluation.synthesis.samples import fixed_samples, write_sample
+from speechmill.evaluation.synthesis.sound import score_sound
 
 _FIXED, _FAULTY = 6, 10
 _CONTROLS = {"floor": "recorded", "text_withheld": "withheld"}
@@ -22,20 +25,27 @@ class ScoredSynthesis(ScoredSet):
         hypotheses: Sequence[Hypothesis],
         judge: Mapping[str, str],
         kept: Path,
+        corpus: Corpus | None = None,
     ) -> None:
-        """The spoken requests come first, and `kept` has their audio."""
+        """The spoken requests come first, and `kept` has their audio.
+
+        `corpus` has recordings of the model's voices, which the test set may lack.
+        """
         self._results = [*zip(requests, hypotheses, strict=True)]
         self._judge, self._kept = judge, kept
         spoken = [request.utterance for request in requests if request.kind == "spoken"]
-        super().__init__(spoken, hypotheses[: len(spoken)])
+        # A model's errors do not cluster by who recorded a text, so intervals are by prompt.
+        super().__init__([replace(u, speaker=None) for u in spoken], hypotheses[: len(spoken)])
         if real := [(r.utterance, h) for r, h in self._results if r.kind == "recorded"]:
             readable([h for _, h in real], [u for u, _ in real])  # Or the judge has no floor.
         self.unreadable = [utterance.sample_id for utterance, h in real if h.unreadable]
         self._results = [(request, h) for request, h in self._results if not h.unreadable]
         self._flags = [*map(flag, self.utterances, self.hypotheses)]
+        recordings = [u for (u, kind), _ in self._results if kind == "recorded"]
+        self._sound = score_sound(spoken, recordings, kept, corpus)
 
     def scores(self) -> dict[str, Any]:
-        scores = {**super().scores(), "judge": dict(self._judge)}
+        scores = {**super().scores(), "judge": dict(self._judge), **self._sound}
         scores |= {name: self._flags.count(name) for name in ("silent", "garbled")}
         for key, kind in _CONTROLS.items():
             texts = [(u.transcript, h.text, u.language) for (u, k), h in self._results if k == kind]

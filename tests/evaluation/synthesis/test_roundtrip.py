@@ -1,4 +1,5 @@
 from contextlib import chdir
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,11 @@ from speechmill.evaluation.reports.report import write_project_report
 from speechmill.evaluation.reports.results import write_results
 from speechmill.evaluation.speaker import Sampling, TooLong
 from speechmill.evaluation.synthesis.prompts import read_prompts
-from speechmill.evaluation.synthesis.roundtrip import DecodeRequest
+from speechmill.evaluation.synthesis.roundtrip import (
+    DecodeRequest,
+    kept_speaker,
+    round_trip_requests,
+)
 from speechmill.evaluation.synthesis.spoken import ScoredSynthesis
 from speechmill.modeling.recogniser import Recogniser
 from speechmill.modeling.round_trip import RoundTrip
@@ -87,6 +92,23 @@ def test_silent_and_garbled_speech_is_counted_beside_the_floor_and_the_withheld_
     assert scores["duration"] == {"predicted_s": 0.45, "true_s": 0.25, "error_s": 0.25}
 
 
+def test_the_recordings_are_judged_once_and_a_learnt_speaker_says_their_own_texts(scored, tmp_path):
+    class Choir(Whistler):
+        speakers = ("ann", "bob")
+
+        def speak(self, text, language, sampling, voice=None):
+            return tone({"bob": 900, None: 200}[sampling.speaker], self.sample_rate)
+
+    trip = RoundTrip(Choir(), Recogniser(Ear()), Sampling(), tmp_path)
+    bob, eve = (replace(scored.utterances[0], speaker=name) for name in ("bob", "eve"))
+    requests = dict(enumerate(round_trip_requests([bob, eve], [bob])))
+    for _ in range(2):
+        found = trip.run(requests)
+        assert [found[at].text for at in requests] == ["high", "low", "low"]
+        bob.audio_path.write_bytes(b"")
+    assert [kept_speaker(tmp_path, at).read_text() for at in (0, 1)] == ["bob", "ann"]
+
+
 def test_the_report_plays_and_flags_every_faulty_sample_and_escapes_its_text(scored, tmp_path):
     with chdir(tmp_path):
         (out := ModelPaths("voice").evaluation).mkdir(parents=True)
@@ -95,6 +117,8 @@ def test_the_report_plays_and_flags_every_faulty_sample_and_escapes_its_text(sco
         page, flagged = REPORT.read_text(), sorted(f.name for f in out.glob("samples/*-*.wav"))
     assert flagged == ["0003-silent.wav", "0004-silent.wav", "0005-silent.wav", "0006-garbled.wav"]
     assert (page.count('wrong">silent<'), page.count('wrong">garbled<')) == (3, 1)
+    for sound in (scored.scores()[key] for key in ("quality", "likeness")):
+        assert "{spoken:.2f}&nbsp;/&nbsp;{recorded:.2f}".format(**sound) in page
     assert "&lt;b&gt;bold" in page and "<b>" not in page
 
 
