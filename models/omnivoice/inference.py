@@ -28,6 +28,7 @@ from .upstream import (
     OmniVoiceGenerationConfig,
     RuleDurationEstimator,
 )
+from .voices import Voices, voiced_frames
 
 LIMITS = "limits.json"
 _RELEASED_CODEC = "eustlb/higgs-audio-v2-tokenizer"
@@ -44,19 +45,32 @@ class OmniSpeaker:
     max_seconds: float
     sample_rate: int
     language_ids: Mapping[str, str] = field(default_factory=LANGUAGE_IDS.copy)
+    voices: Voices | None = None  # Without them, it goes on from a prompt as upstream does.
+    sampling: Sampling = field(default_factory=Sampling)
+
+    @property
+    def speakers(self) -> list[str]:
+        return [*filter(None, self.voices.clips)] if self.voices else []
 
     def speak(
         self, text: str, language: str, sampling: Sampling, voice: Voice | None = None
     ) -> np.ndarray:
         heard = None
-        if voice:
+        if self.voices:
+            frames = (
+                voiced_frames(self.codec, voice.waveform, self.voices.frames, self.model.device)
+                if voice
+                else self.voices.of(sampling.speaker)
+            )
+            heard, voice = torch.from_numpy(frames).T, None
+        elif voice:
             if (seconds := len(voice.waveform) / self.sample_rate) > _LONGEST_VOICE_S:
                 raise TooLong(
                     f"--voice is too long: {seconds:.1f} s. Cut it to 3 to 10 s, and at most "
                     f"{_LONGEST_VOICE_S}."
                 )
             heard = self.codec.encode(voice.waveform, self.model.device).T
-        seconds = self._seconds(text, language, voice)
+        seconds = self._seconds(text, language, voice) / sampling.speed
         if seconds > self.max_seconds:
             raise TooLong(
                 f"The text is too long: about {math.ceil(seconds):,} s of speech, where "
@@ -117,10 +131,10 @@ def open_export(folder: Path, device: torch.device) -> OmniSpeaker:
         languages = TextCoverage.load(folder).languages
         limits = read_json(folder / LIMITS, format_version=1)
         max_seconds, ids = limits["max_seconds"], limits.get("language_ids", _FIRST_LANGUAGE_IDS)
+        sampling = Sampling(**limits.get("sampling", {}))
     else:
         languages = [known.code for known in Languages() if language_id(known.code) in LANG_IDS]
-        max_seconds, ids = Options().max_seconds, LANGUAGE_IDS
+        max_seconds, ids, sampling = Options().max_seconds, LANGUAGE_IDS, Sampling()
     model = attach_tokenizer(model, folder).to(device).eval()
-    return OmniSpeaker(
-        model, codec, Pace.load(folder), languages, max_seconds, codec.shape.sample_rate, ids
-    )
+    pace, voices, rate = Pace.load(folder), Voices.load(folder), codec.shape.sample_rate
+    return OmniSpeaker(model, codec, pace, languages, max_seconds, rate, ids, voices, sampling)

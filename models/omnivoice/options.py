@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from speechmill.base.settings import Settings
+from speechmill.base.settings import Settings, added
 from speechmill.modeling.pretrained import SMALL_FILES
 
 SPEAKS = PACKS = True
@@ -32,6 +32,9 @@ class Options(Settings):
     language_shown: Share = 0.8
     prompt_ratio: tuple[Share, Share] = (0.0, 0.3)
     unprompted: Share = 0.5  # As upstream: the share of utterances with no prompt at all.
+    # A prompt is this many frames of another clip of the speaker's, with no text. With 0 it is
+    # upstream's, which prompt_ratio and unprompted describe.
+    voice_frames: int = added(0, ge=0, le=500)
     mask_ratio: tuple[Share, Share] = (0.0, 1.0)
 
     # By default, Qwen3-0.6B's.

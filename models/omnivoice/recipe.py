@@ -37,6 +37,7 @@ from .sequences import (
     lay_out,
 )
 from .upstream import OmniVoice, OmniVoiceConfig
+from .voices import Voices
 
 
 def _start(settings: ModelSettings, options: Options) -> Path | None:
@@ -72,6 +73,7 @@ class Omni(TextToSpeech):
         self._tokenizer = load_tokenizer(tokenizer)
         self._prefix = Prefix(self._tokenizer)
         self._codec = _given_codec(settings, self._options) or MelCodec.load(tokenizer)
+        self._voices = Voices.load(tokenizer)
         self.sample_rate = self._codec.shape.sample_rate
         self.features_want_gpu = isinstance(self._codec, HiggsCodec)
         self._may_flex = settings.batch.pack and settings.train.attention == "auto"
@@ -94,8 +96,9 @@ class Omni(TextToSpeech):
         TextCoverage.of(texts).save(out)
         codec, prefix = _given_codec(settings, options), Prefix(load_tokenizer(out))
         mel = MelCodec.spectrogram(options.fitted_codec)
+        around = max(len(prefix.ids(language, "")) for language in (None, *texts))
         return Measure(
-            extra_tokens=max(len(prefix.ids(language, "")) for language in (None, *texts)),
+            extra_tokens=around + options.voice_frames,
             tokens_per_second=codec.shape.frame_rate if codec else mel.sample_rate / mel.hop,
             max_duration_s=options.max_seconds,
         )
@@ -107,10 +110,13 @@ class Omni(TextToSpeech):
         options = Options.model_validate(settings.model)
         mel = MelCodec.spectrogram(options.fitted_codec)
         Pace.fit(read(mel.sample_rate)).save(out)
-        if not _given_codec(settings, options):
+        if not (codec := _given_codec(settings, options)):
             waveforms = (example.audio for example in read(mel.sample_rate))
             shape = len(options.codebook_weights), options.fitted_codec.codes
-            MelCodec.fit(mel, waveforms, *shape).save(out)
+            codec = MelCodec.fit(mel, waveforms, *shape)
+            codec.save(out)
+        if options.voice_frames:
+            Voices.fit(read(codec.shape.sample_rate), codec, options.voice_frames).save(out)
 
     def features(self, waveform: np.ndarray) -> np.ndarray:
         return self._codec.encode(waveform, self.feature_device).short().numpy()
@@ -125,6 +131,7 @@ class Omni(TextToSpeech):
                 self._codec.shape.codes,
                 self._options,
                 rng,
+                self._voices.draw(example.utterance, rng) if self._voices else None,
             )
             for example in examples
         ]
@@ -199,17 +206,22 @@ class Omni(TextToSpeech):
         if not voice.text_tokenizer:
             attach_tokenizer(voice, self._folder)
         pace, longest_s = Pace.load(self._folder), self._options.max_seconds
-        return OmniSpeaker(voice, self._codec, pace, languages, longest_s, self.sample_rate)
+        return OmniSpeaker(
+            voice, self._codec, pace, languages, longest_s, self.sample_rate, voices=self._voices
+        )
 
     def export(self, model: Any, out: Path) -> None:
         model.voice.save_pretrained(out)
         read_pretrained(AutoTokenizer, self._folder).save_pretrained(out)
         self._codec.save(out)
-        for known in (TextCoverage.load(self._folder), Pace.load(self._folder)):
+        voices = self._voices and self._voices.for_export()
+        for known in (TextCoverage.load(self._folder), Pace.load(self._folder), voices):
             if known:
                 known.save(out)
         limits = {"max_seconds": self._options.max_seconds, "language_ids": LANGUAGE_IDS}
-        write_json(out / LIMITS, {"format_version": 1, **limits})
+        scored = self.settings.evaluate
+        sampling = {"steps": scored.steps, "guidance": scored.guidance}
+        write_json(out / LIMITS, {"format_version": 1, **limits, "sampling": sampling})
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Speaker:

@@ -56,12 +56,19 @@ def draw_row(
     mask_id: int,
     options: Options,
     rng: np.random.Generator,
+    voice: np.ndarray | None = None,
 ) -> Row:
-    """The start of the audio stays unmasked, as the voice prompt. The rest is masked at random."""
+    """The voice prompt stays unmasked, and the rest of the audio is masked at random.
+
+    With `options.voice_frames` the prompt is `voice`, and otherwise the start of the audio.
+    """
     given, prompt = [], 0
     if rng.random() >= options.condition_dropout:
         given = prefix.ids(language if rng.random() < options.language_shown else None, text)
-        if rng.random() >= options.unprompted:
+        if prompt := options.voice_frames:
+            unknown = np.full((prompt, audio.shape[1]), mask_id)
+            audio = np.concatenate([unknown if voice is None else voice, audio])
+        elif rng.random() >= options.unprompted:
             prompt = int(len(audio) * rng.uniform(*options.prompt_ratio))
     masked = rng.random(audio.shape) < rng.uniform(*options.mask_ratio)
     masked[:prompt] = False

@@ -13,13 +13,14 @@ model:
   codebook_weights: [8, 3, 1, 1]
   mask_ratio: [0.5, 1]
   language_shown: 1
+  voice_frames: 8
 tokenizer:
   vocab_size: 512
 features:
   precompute: true
 batch:
   pack: true
-  max_tokens: 384
+  max_tokens: 448
 train:
   steps: 1500
   micro_batches: 2

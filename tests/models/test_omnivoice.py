@@ -250,6 +250,46 @@ def test_a_voice_leads_the_sequence_and_sets_the_pace(opened, tmp_path):
         speak_to_file(*arguments, voice=long, voice_text=text)
 
 
+def test_the_tiny_preset_speaks_after_a_voice_as_it_trains(opened, project):
+    """With upstream's layout, a voice puts the text's words and frames where training had none."""
+    tiny = resolve_entry({"recipe": "omnivoice", "evaluate": {"asr": "a"}}, None, "models.a").model
+    recipe, examples = open_recipe(
+        use(project, **{"model.voice_frames": tiny["voice_frames"]}).prepare()
+    )
+    export_in_process(project, recipe, recipe.build())
+    speaker, seen, (example, other) = open_export(project), [], examples[:2]
+    speaker.model.register_forward_pre_hook(
+        lambda _, __, given: seen.append(given["input_ids"][0].T.clone()), with_kwargs=True
+    )
+    text, language = example.utterance.transcript, example.utterance.language
+    voices = [Voice(np.tile(other.audio, times), "one two " * times) for times in (1, 5)]
+    for voice in (None, *voices):
+        say(speaker, text, language, Sampling(1), 0, voice)
+    masked = changed(recipe, "model", mask_ratio=(1, 1), condition_dropout=0)
+    trained = collate(masked, [example]).tensors
+    start = int((~trained["is_audio"][0]).sum())
+    prompt = slice(start, start + tiny["voice_frames"])
+    for tokens in (*seen, trained["tokens"][0]):
+        assert tokens[:start].equal(trained["tokens"][0, :start])
+        assert (tokens[prompt.stop :] == 16).all()
+    assert len({len(tokens) for tokens in seen}) == 1
+    assert all((tokens[prompt] < 16).all() for tokens in seen)
+    assert {*map(tuple, seen[1][prompt].tolist())} <= {*map(tuple, recipe.features(other.audio))}
+    assert (trained["labels"][0, : prompt.stop] == -100).all()
+    slow, fast = (say(speaker, text, language, Sampling(1, speed=n), 0) for n in (1, 2))
+    assert len(fast) == pytest.approx(len(slow) / 2, abs=640)
+
+
+def test_a_training_prompt_is_from_another_clip_of_the_same_speaker(opened):
+    from models.omnivoice.voices import Voices
+
+    voices = Voices(2, {"ann": {"a": [[1]] * 6, "b": [[2]] * 6}, "bob": {"c": [[3]] * 6}})
+    utterance, rng = opened[2][0].utterance, np.random.default_rng(0)
+    ann, bob = (replace(utterance, speaker=n, sample_id=i) for n, i in (("ann", "a"), ("bob", "c")))
+    assert all(voices.draw(ann, rng).tolist() == [[2], [2]] for _ in range(10))
+    assert voices.draw(bob, rng) is None
+
+
 def test_a_voice_loses_the_quiet_around_it_and_a_useless_one_is_named(opened, tmp_path, capsys):
     project, _, (example, *_), _ = opened
     text, audio = example.utterance.transcript, example.audio
