@@ -16,7 +16,7 @@ STAGE_VERSIONS = {
     "audit": 1,
     "bucket": 1,
     "train": 1,
-    "evaluate": 1,
+    "evaluate": 2,
     "convert": 1,
     "publish": 1,
 }

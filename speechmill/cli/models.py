@@ -111,11 +111,14 @@ def evaluate(
         list[str] | None, typer.Option("--slice", help="A column to score by, such as gender.")
     ] = None,
     processes: options.Processes = 1,
+    equivalences: options.Equivalences = None,
+    across_scripts: options.AcrossScripts = False,
 ) -> None:
     """Score a model on a source's test rows, or on all its rows if it declares none."""
     from speechmill.evaluation.reports.results import format_scores
     from speechmill.inference.evaluate import REPORT, evaluate_source
     from speechmill.params.entry import EvaluateSettings
+    from speechmill.params.scoring import scoring_rules
 
     corpus = options.corpus_settings(source, language, audio_root, manifest_format, column, setting)
     settings = EvaluateSettings(
@@ -125,7 +128,8 @@ def evaluate(
         asr=asr,
         slices=tuple(slices or ()),
     )
-    scores = evaluate_source(model, corpus, out, settings, recipe, processes)
+    rules = scoring_rules(equivalences, across_scripts)
+    scores = evaluate_source(model, corpus, out, settings, recipe, processes, rules)
     print(format_scores(scores, f"{scores['utterances']:,} utterances:"))
     print(f"See {out / REPORT}")
 

@@ -35,6 +35,12 @@ Track = Annotated[
     str | None, typer.Option(help="A video's audio track: its number from 0, or its language.")
 ]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.")]
+Equivalences = Annotated[
+    Path | None, typer.Option(help="A YAML file of spellings to accept, as `- [Acme, Ackmee]`.")
+]
+AcrossScripts = Annotated[
+    bool, typer.Option("--across-scripts", help="A Latin word equals its Indic spelling.")
+]
 
 
 def corpus_settings(

@@ -25,6 +25,7 @@ Url = Annotated[
 @app.command()
 def releases(name: Name, url: Url = None) -> None:
     """List a model's releases, oldest first, and mark the live one."""
+    from speechmill.evaluation.scoring import normalizer_of
     from speechmill.release import catalog
     from speechmill.release.card import percent
     from speechmill.release.converted_forms import stored_forms
@@ -38,11 +39,14 @@ def releases(name: Name, url: Url = None) -> None:
         raise catalog.never_published(store, name)
     row = "{:<18} {:<25} {:>7} {:>7}  {}"
     print(row.format("version", "published", "WER", "CER", "").rstrip())
-    for version in versions:
-        manifest, _ = catalog.read_manifest(store, name, version)
+    manifests = {version: catalog.read_manifest(store, name, version)[0] for version in versions}
+    normalizers = {version: normalizer_of(found.metrics) for version, found in manifests.items()}
+    for version, manifest in manifests.items():
         rates = (percent(manifest.metrics.get(key)) for key in ("wer", "cer"))
         forms = ", ".join(stored_forms(store, name, version))
         remarks = f"{marks.get(version, '')} {forms and f'(also as {forms})'}".strip()
+        if len({*normalizers.values()}) > 1:  # Their rates cannot be compared.
+            remarks = f"{remarks} (normaliser {normalizers[version]})".strip()
         print(row.format(version, manifest.published_at, *rates, remarks).rstrip())
     if checkpoints:
         print("\ncheckpoint", *checkpoints, sep="\n")

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from speechmill.cli import options
+
 app = typer.Typer()
 
 
@@ -13,9 +15,9 @@ app = typer.Typer()
 def score(
     reference: Annotated[Path, typer.Argument(metavar="REF", help="Lines of an id and a text.")],
     hypothesis: Annotated[Path, typer.Argument(metavar="HYP", help="The same, in any order.")],
-    language: Annotated[str | None, typer.Option(help="The texts' language, as `hi`.")] = None,
+    language: Annotated[str | None, typer.Option(help="As `hi`; guessed if not given.")] = None,
     normalize: Annotated[
-        bool, typer.Option(help="Ignore case, punctuation, tags and equivalent spellings.")
+        bool, typer.Option(help="Ignore case, punctuation and other ways of writing.")
     ] = True,
     against: Annotated[
         Path | None, typer.Option(metavar="HYP2", help="Another model's file, for a paired test.")
@@ -29,10 +31,16 @@ def score(
     hyp_column: Annotated[
         str | None, typer.Option(metavar="NAME", help="The same for HYP and HYP2.")
     ] = None,
+    equivalences: options.Equivalences = None,
+    across_scripts: options.AcrossScripts = False,
+    like_whisper: Annotated[
+        bool, typer.Option("--like-whisper", help="Use Whisper's English normaliser instead.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Word and character error rates, with 95% intervals."""
     from speechmill.evaluation.errors.score_files import format_scores, score_files
+    from speechmill.params.scoring import scoring_rules
     from speechmill.text.languages import Languages
 
     result = score_files(
@@ -42,6 +50,8 @@ def score(
         speakers=speakers,
         language=None if language is None else Languages().require(language, "--language").code,
         normalized=normalize,
+        rules=scoring_rules(equivalences, across_scripts),
+        like_whisper=like_whisper,
         reference_column=ref_column,
         hypothesis_column=hyp_column,
     )

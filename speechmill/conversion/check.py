@@ -17,10 +17,9 @@ from speechmill.base.progress import note, progress
 from speechmill.conversion.forms import is_int8
 from speechmill.corpus.store import Utterance
 from speechmill.evaluation.errors.intervals import compare
-from speechmill.evaluation.scoring import Counts, count_errors
+from speechmill.evaluation.scoring import Counts, compared, count_errors
 from speechmill.evaluation.transcriber import Transcriber
 from speechmill.modeling.recogniser import Recogniser
-from speechmill.text.normalize import normalize
 
 SHORT_WINDOW = "short_window"  # Judged as a form of its own.
 _DEMO_CLIPS, _AT_ONCE, _SHORTEST_S = 24, 8, 0.5
@@ -139,9 +138,8 @@ def _is_exact(form: str) -> bool:
 
 
 def _errors(clips: Clips, decoded: Decoded) -> Counts:
-    references = [*map(normalize, clips.references, clips.languages)]
-    hypotheses = [*map(normalize, decoded.texts, clips.languages)]
-    return count_errors(references, hypotheses[: len(references)])
+    size = len(clips.references)
+    return count_errors(*compared(clips.references, decoded.texts[:size], clips.languages[:size]))
 
 
 def failure(check: dict[str, Any], form: str, limit: float) -> str | None:

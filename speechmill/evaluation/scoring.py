@@ -9,8 +9,10 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from speechmill.text.equivalence import as_compared
 from speechmill.text.languages import is_unspaced
-from speechmill.text.normalize import normalize
+from speechmill.text.writing.choices import JOINER
+from speechmill.text.writing.rules import USUAL, Rules
 
 _LONG_CHARS = 5000
 _ROWS_AT_ONCE = 4096
@@ -55,18 +57,30 @@ class Counts:
         }
 
 
+def compared(
+    references: Iterable[str],
+    hypotheses: Iterable[str],
+    languages: Iterable[str | None],
+    rules: Rules = USUAL,
+) -> tuple[list[str], list[str]]:
+    """Both sides as they are scored."""
+    rows = zip(references, hypotheses, languages, strict=True)
+    pairs = [as_compared(reference, text, language, rules) for reference, text, language in rows]
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+
 def count_errors(references: Sequence[str], hypotheses: Sequence[str]) -> Counts:
     """Edit distances between texts as they are, but for the amount of white space."""
     distance = Levenshtein.distance
     flat: list[int] = []
     for reference, hypothesis in zip(references, hypotheses, strict=True):
         words = reference.split()
-        text = " ".join(words)
+        text = " ".join(words).replace(JOINER, " ")
         if reference == hypothesis:
             flat += (0, len(words), 0, len(text))
         else:
             found = hypothesis.split()
-            heard = " ".join(found)
+            heard = " ".join(found).replace(JOINER, " ")
             if len(text) > _LONG_CHARS:
                 text, heard = _in_low_code_points(text, heard)
             flat += (distance(words, found), len(words), distance(text, heard), len(text))
@@ -79,6 +93,11 @@ def _in_low_code_points(text: str, other: str) -> tuple[str, str]:
     return text.translate(table), other.translate(table)
 
 
+def normalizer_of(scores: Mapping[str, Any]) -> str:
+    """The version that stored scores were counted with. The first one was not recorded."""
+    return scores.get("normalizer", "1")
+
+
 def by_errors(languages: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """The worst first: by WER, but by CER for a language that is written without spaces."""
 
@@ -89,13 +108,13 @@ def by_errors(languages: Mapping[str, Mapping[str, Any]]) -> list[str]:
 
 
 def score(
-    references: Sequence[str], hypotheses: Sequence[str], languages: Sequence[str]
+    references: Sequence[str],
+    hypotheses: Sequence[str],
+    languages: Sequence[str],
+    rules: Rules = USUAL,
 ) -> dict[str, Any]:
     """Normalised `wer`, `cer`, `errors`, `words`, `utterances`; the same under `languages`."""
-    counts = count_errors(
-        [normalize(*pair) for pair in zip(references, languages, strict=True)],
-        [normalize(*pair) for pair in zip(hypotheses, languages, strict=True)],
-    )
+    counts = count_errors(*compared(references, hypotheses, languages, rules))
     codes = np.array(languages)
     by_language = {str(code): counts.summary(codes == code) for code in sorted(set(languages))}
     return {**counts.summary(), "languages": by_language}

@@ -19,6 +19,7 @@ from speechmill.inference.runner import Runner
 from speechmill.inference.test_sets import score_speech, without_trained
 from speechmill.modeling.judge import public_name
 from speechmill.params.entry import EvaluateSettings
+from speechmill.text.writing.rules import USUAL, Rules
 
 METRICS, REPORT = "metrics.json", "report.html"
 _SCRATCH = ".speechmill-evaluating"
@@ -31,6 +32,7 @@ def evaluate_source(
     settings: EvaluateSettings,
     recipe: str | None = None,
     processes: int = 1,
+    scoring: Rules = USUAL,
 ) -> dict[str, Any]:
     """Returns the scores. An earlier evaluation in `out` is replaced, and no other file.
 
@@ -55,12 +57,12 @@ def evaluate_source(
     ):
         rows, trained_ids = without_trained(runner.folder, test, where)
         if settings.asr:
-            scored: ScoredSet = score_speech(runner, [*rows], rows, scratch)
+            scored: ScoredSet = score_speech(runner, [*rows], rows, scratch, scoring)
         else:
             cleaned = cleaned_folder(where, scratch)
             slices = read_slices(rules, Path.cwd(), cleaned, rows, settings.slices, "--slice")
             decoded = decode(runner, {MAIN_TEST_SET: rows}, scratch / "decoded")
-            scored = ScoredSet(rows, decoded[MAIN_TEST_SET], slices)
+            scored = ScoredSet(rows, decoded[MAIN_TEST_SET], slices, scoring)
         scored.trained_ids = trained_ids
         remove(aside := scratch / "results")
         aside.mkdir()

@@ -27,6 +27,7 @@ from speechmill.inference.passes import resumable
 from speechmill.inference.runner import Runner
 from speechmill.modeling.judge import describe_judge, fetch_judge
 from speechmill.params.config import Params
+from speechmill.text.writing.rules import USUAL, Rules
 
 
 @contextmanager
@@ -43,7 +44,7 @@ def decode_test_sets(params: Params, name: str) -> Iterator[dict[str, ScoredSet]
             test, trained = without_trained(runner.folder, test, _place(MAIN_TEST_SET))
             prompts = choose_prompts(settings.prompts, test, corpus.languages)
             prompts = [prompts[at] for at in fixed_samples(len(prompts), settings.max_samples)]
-            spoken = score_speech(runner, prompts, test, scratch)
+            spoken = score_speech(runner, prompts, test, scratch, params.scoring)
             spoken.trained_ids = trained
             yield {MAIN_TEST_SET: spoken}
             return
@@ -65,7 +66,10 @@ def decode_test_sets(params: Params, name: str) -> Iterator[dict[str, ScoredSet]
             needed_by = where if key == MAIN_TEST_SET else None
             slices[key] = read_slices(rules, ROOT, cleaned, sets[key], settings.slices, needed_by)
         hypotheses = decode(runner, sets, scratch / "decoded")
-        scored = {key: ScoredSet(rows, hypotheses[key], slices[key]) for key, rows in sets.items()}
+        scored = {
+            key: ScoredSet(rows, hypotheses[key], slices[key], params.scoring)
+            for key, rows in sets.items()
+        }
         readable = {key: scored[key].utterances for key in sets}
         bases = opened.enter_context(decode_base(runner.entry, readable, scratch))
         for key, one in scored.items():
@@ -103,7 +107,7 @@ def _find_overlaps(corpus: Corpus, sets: Mapping[str, Rows]) -> dict[str, Overla
 
 
 def score_speech(
-    runner: Runner, prompts: Sequence[Utterance], real: Rows, scratch: Path
+    runner: Runner, prompts: Sequence[Utterance], real: Rows, scratch: Path, rules: Rules = USUAL
 ) -> ScoredSynthesis:
     """Of a text-to-speech model, which leaves its audio under `scratch`."""
     settings = runner.entry.evaluate
@@ -111,4 +115,4 @@ def score_speech(
     requests = round_trip_requests(prompts, real, withhold_text=settings.withhold_text)
     (kept := scratch / "speech").mkdir(exist_ok=True)
     hypotheses = speak_and_judge(runner, requests, scratch / "decoded", kept)
-    return ScoredSynthesis(requests, hypotheses, describe_judge(settings), kept, real.corpus)
+    return ScoredSynthesis(requests, hypotheses, describe_judge(settings), kept, real.corpus, rules)

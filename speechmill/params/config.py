@@ -18,6 +18,7 @@ from speechmill.params.auditing import AuditSettings, read_audits
 from speechmill.params.entry import AUTO_BATCH, ModelSettings, resolve_entry
 from speechmill.params.publishing import PruneSettings, PublishSettings
 from speechmill.params.yaml_files import read_yaml
+from speechmill.text.writing.rules import USUAL, Rules
 
 # A JSON object of dotted keys and values, laid over the file for one flow run's stages.
 OVERRIDES = "SPEECHMILL_OVERRIDES"
@@ -43,6 +44,7 @@ class _File(Settings):
     corpus: CorpusSettings
     models: dict[str, Any]
     audit: dict[str, Any] | bool | None = None  # `read_audits` says what to write for `true`.
+    scoring: Rules = USUAL
     publish: PublishSettings = PublishSettings()
     prune: PruneSettings = PruneSettings()
     schedule: ScheduleSettings = ScheduleSettings()
@@ -63,6 +65,7 @@ class Params:
     publish: PublishSettings
     prune: PruneSettings = field(default_factory=PruneSettings)
     audit: dict[str, AuditSettings] = field(default_factory=dict)  # By entry, if it has one.
+    scoring: Rules = USUAL
 
     def model(self, name: str) -> ModelSettings:
         if name not in self.models:
@@ -87,7 +90,8 @@ def load_params(root: Path = ROOT) -> Params:
         if name not in models:
             hint = did_you_mean(name, models)
             raise UserError(f'params.yaml, publish.license: there is no model "{name}"{hint}')
-    return Params(file.corpus, models, file.publish, file.prune, read_audits(file.audit, models))
+    audits = read_audits(file.audit, models)
+    return Params(file.corpus, models, file.publish, file.prune, audits, file.scoring)
 
 
 def load_schedule(root: Path, models: list[str]) -> ScheduleSettings:

@@ -41,10 +41,12 @@ def settings_of(params: Params, stage: str, name: str | None = None) -> dict[str
     """The settings that can change what `stage` writes."""
     if name is None:
         return params.corpus.clean_inputs() if stage == "clean" else params.corpus.index_inputs()
+    own_rules = params.scoring.model_dump(mode="json", exclude_defaults=True)
+    scoring = {"scoring": own_rules} if own_rules else {}
     if stage == AUDIT:
         audit = params.audit[name]
         training = {} if audit.model else settings_of(params, "train", name)
-        return {"audit": audit.model_dump(mode="json"), **training}
+        return {"audit": audit.model_dump(mode="json"), **training, **scoring}
     entry = params.model(name)
     values = entry.model_dump(mode="json")
     train = values.pop("train")
@@ -65,7 +67,7 @@ def settings_of(params: Params, stage: str, name: str | None = None) -> dict[str
             **{key: values[key] for key in ("model", "features", "batch")},
             "train": entry.train.learning(),
         },
-        "evaluate": {**values["evaluate"], "test_sets": _test_sets(params)},
+        "evaluate": {**values["evaluate"], "test_sets": _test_sets(params), **scoring},
         "convert": values.get("convert", {}),
         "publish": params.publish.model_dump(mode="json"),
     }

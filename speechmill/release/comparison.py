@@ -60,7 +60,7 @@ def compare_with_live(store: Store, params: Params, name: str, version: str | No
             live = replace(live, no_speech=theirs.no_speech)
         rows = {key: _side_by_side(name, key, theirs.by_set.get(key, {})) for key in scores}
         verdict = apply_gate(
-            gate, rows, live, export.languages, export.health, scores[MAIN_TEST_SET]
+            gate, rows, live, export.languages, export.health, scores[MAIN_TEST_SET], params.scoring
         )
     verdict.notes.extend(theirs.notes)
     return verdict

@@ -8,6 +8,7 @@ from speechmill.corpus.settings import MAIN_TEST_SET
 from speechmill.params.publishing import GateSettings
 from speechmill.release.catalog import Verdict
 from speechmill.release.paired import Paired, Row, name_measure
+from speechmill.text.writing.rules import USUAL, Rules
 
 _MOST_SKIPPED = 0.25  # Of a run's steps. A sound fp16 run skips a few while it finds its scale.
 _MOST_LOST = 0.05  # Of a language's test utterances, so that one damaged clip stops no release.
@@ -46,9 +47,10 @@ def apply_gate(
     languages: Sequence[str] = (),
     health: Mapping[str, float] | None = None,
     metrics: Mapping[str, Any] | None = None,
+    scoring: Rules = USUAL,
 ) -> Verdict:
     """`languages`, `health` and `metrics` are the new export's. Each set's rows are read once."""
-    counted = {name: Paired.count(rows, gate.measure) for name, rows in sets.items()}
+    counted = {name: Paired.count(rows, gate.measure, scoring) for name, rows in sets.items()}
     rules = _Rules(gate)
     rules.limit_error_rate(counted[MAIN_TEST_SET])
     if signs := " and ".join(_signs_of_divergence(health or {})):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from speechmill.evaluation.errors.intervals import compare, is_small_sample, speaker_numbers
-from speechmill.evaluation.scoring import Counts, count_errors, in_blocks
+from speechmill.evaluation.scoring import Counts, compared, count_errors, in_blocks
 from speechmill.text.languages import is_unspaced
-from speechmill.text.normalize import normalize
+from speechmill.text.writing.rules import USUAL, Rules
 
 
 class Row(NamedTuple):
@@ -33,17 +33,13 @@ class Paired:
     by_characters: list[str]  # The languages whose errors are counted in characters.
 
     @classmethod
-    def count(cls, rows: Iterable[Row], measure: str) -> Self:
+    def count(cls, rows: Iterable[Row], measure: str, rules: Rules = USUAL) -> Self:
         ours, theirs = [], []
         columns = [[np.zeros(0, kind) for kind in (bool, bool, str, np.int64)]]
         for block in in_blocks(rows):
-            codes, *sides, voices = zip(*block, strict=True)
-            expected, new, live = (
-                [normalize(text or "", code) for text, code in zip(texts, codes, strict=True)]
-                for texts in sides
-            )
-            ours.append(count_errors(expected, new))
-            theirs.append(count_errors(expected, live))
+            codes, expected, new, live, voices = zip(*block, strict=True)
+            ours.append(count_errors(*compared(expected, new, codes, rules)))
+            theirs.append(count_errors(*compared(expected, [t or "" for t in live], codes, rules)))
             shared = np.array([row.live is not None for row in block])
             differs = np.array([row.live != row.hypothesis for row in block])
             columns.append([shared, differs, np.array(codes), speaker_numbers(voices)])

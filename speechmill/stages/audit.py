@@ -49,7 +49,9 @@ def _measure(params: Params, name: str, corpus: Corpus) -> Iterator[Results]:
     if not (model := settings.model):
         inputs = read_json(inputs_path("audit", name))
         for number, (runner, rows) in enumerate(train_folds(name, entry, settings, corpus, inputs)):
-            yield run_pass(runner, rows, AuditTask(), cache / f"measures-{number}")
+            yield run_pass(
+                runner, rows, AuditTask(rules=params.scoring), cache / f"measures-{number}"
+            )
         return
     if is_untrained(model):
         first = f"dvc repro train@{ROOT.joinpath(model).name}"
@@ -57,5 +59,5 @@ def _measure(params: Params, name: str, corpus: Corpus) -> Iterator[Results]:
     batches = EvaluateSettings(batch_seconds=entry.evaluate.batch_seconds)
     runner = Runner.open(model, evaluate=batches, train=entry.train)
     runner.model.require_recogniser()
-    task = AuditTask(disturb=has_memorised(runner, corpus, cache / "probe"))
+    task = AuditTask(has_memorised(runner, corpus, cache / "probe"), params.scoring)
     yield run_pass(runner, Rows(corpus, corpus.rows("train")), task, cache / "measures-0")

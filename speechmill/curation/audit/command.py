@@ -23,6 +23,7 @@ from speechmill.curation.audit.verdicts import write_audit
 from speechmill.inference.passes import resumable, run_pass
 from speechmill.inference.runner import Runner
 from speechmill.params.auditing import THRESHOLD
+from speechmill.params.scoring import scoring_rules
 
 _SCRATCH = ".speechmill-auditing"
 _FILES = (ROWS, REVIEW, SUMMARY)  # The first marks the others as ours.
@@ -49,7 +50,7 @@ def audit_source(
         if disturb is None:
             disturb = has_memorised(runner, corpus, scratch / "probe")
         rows = Rows(corpus, np.arange(len(corpus)))
-        results = run_pass(runner, rows, AuditTask(disturb), scratch / "measures")
+        results = run_pass(runner, rows, AuditTask(disturb, scoring_rules()), scratch / "measures")
         summary = write_audit(
             [results],
             threshold,

@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from speechmill.base.pages import write_page
 from speechmill.base.progress import progress
 from speechmill.corpus.cleaning.decisions import FORMAT_VERSION
 from speechmill.corpus.store import Corpus, Utterance
+from speechmill.text.equivalence import as_compared
 from speechmill.text.normalize import is_mostly_unspaced, normalize
 
 MOST_CLIPS = 200
@@ -88,15 +90,28 @@ def mark_differences(
         for side in sides
     )
     differs: tuple[set[int], set[int]] = set(), set()
-    for edit in Levenshtein.opcodes([word for _, word in left], [word for _, word in right]):
-        if edit.tag != "equal":
-            differs[0].update(at for at, _ in left[edit.src_start : edit.src_end])
-            differs[1].update(at for at, _ in right[edit.dest_start : edit.dest_end])
+    edits = Levenshtein.opcodes([word for _, word in left], [word for _, word in right])
+    for is_equal, run in groupby(
+        edits if _differ(transcript, hypothesis, language) else (), lambda edit: edit.tag == "equal"
+    ):
+        first, *_, last = [*run] * 2
+        places = (
+            sorted({at for at, _ in left[first.src_start : last.src_end]}),
+            sorted({at for at, _ in right[first.dest_start : last.dest_end]}),
+        )
+        texts = ("".join(side[at] for at in ats) for side, ats in zip(sides, places, strict=True))
+        if not is_equal and _differ(next(texts), next(texts), language):
+            differs[0].update(places[0])
+            differs[1].update(places[1])
     given, heard = (
         [(piece, at in marked) for at, piece in enumerate(side)]
         for side, marked in zip(sides, differs, strict=True)
     )
     return given, heard
+
+
+def _differ(transcript: str, hypothesis: str, language: str) -> bool:
+    return len({*as_compared(transcript, hypothesis, language)}) > 1
 
 
 def _mp3(utterance: Utterance, reader: AudioReader) -> str | None:

@@ -22,8 +22,12 @@ from speechmill.evaluation.recognition.loops import cut_loop
 from speechmill.inference.task import Compute, Task, UtteranceBatch
 from speechmill.modeling.language_detection import script_of
 from speechmill.modeling.recogniser import Recogniser
+from speechmill.text.equivalence import as_compared
 from speechmill.text.languages import Languages
 from speechmill.text.normalize import normalize
+from speechmill.text.numbers.spoken import has_digits, spell_out
+from speechmill.text.writing.choices import JOINER
+from speechmill.text.writing.rules import USUAL, Rules
 
 if TYPE_CHECKING:
     import torch
@@ -54,6 +58,7 @@ class AuditTask(Task):
     # Scores a quicker, noisier copy of each clip. What a model has learnt by heart is tied to the
     # very samples, and what it hears is not.
     disturb: bool = False
+    rules: Rules = USUAL
 
     def start(self, model: Recogniser, device: "torch.device") -> Compute:
         model.require_likelihoods("an audit")
@@ -99,11 +104,9 @@ class AuditTask(Task):
             clips = model.encode([_disturbed(wave, model.sample_rate) for wave in waveforms])
         if self.disturb and not model.alphabet:
             heard = _transcribe(clips, languages)
-        found, records = _evidence(model, clips, utterances, heard), []
+        found, records = _evidence(model, clips, utterances, heard, self.rules), []
         for at, (utterance, evidence) in enumerate(zip(utterances, found, strict=True)):
-            text, said = (
-                normalize(one, utterance.language) for one in (utterance.transcript, hypotheses[at])
-            )
+            text, said = _as_heard(utterance, hypotheses[at], self.rules)
             cer, fault = Levenshtein.distance(text, said) / max(len(text), 1), evidence.fault
             written, spoken = script_of(text), script_of(said)
             differs = bool(written and spoken and written != spoken)
@@ -135,20 +138,39 @@ def _transcribe(clips: Any, languages: Sequence[str]) -> list[str]:
     return [cut_loop(" ".join(text.split())) for text in clips.transcribe(languages)]
 
 
+def _as_heard(utterance: Utterance, hypothesis: str, rules: Rules) -> tuple[str, ...]:
+    """The text and the hypothesis as they are scored, as plain words."""
+    texts = as_compared(utterance.transcript, hypothesis, utterance.language, rules)
+    return tuple(text.replace(JOINER, " ") for text in texts)
+
+
+def _in_style(utterance: Utterance, hypothesis: str, rules: Rules) -> str:
+    """The text, written the model's way. A model finds any other way unlikely, however right."""
+    text, language = utterance.transcript, utterance.language
+    expected, heard = _as_heard(utterance, hypothesis, rules)
+    if expected == heard and normalize(text, language) != normalize(hypothesis, language):
+        return hypothesis
+    return text if has_digits(hypothesis) else spell_out(text, language)
+
+
 def _evidence(
-    model: Recogniser, clips: Any, utterances: Sequence[Utterance], hypotheses: Sequence[str]
+    model: Recogniser,
+    clips: Any,
+    utterances: Sequence[Utterance],
+    hypotheses: Sequence[str],
+    rules: Rules,
 ) -> list[Evidence]:
-    texts, languages = [u.transcript for u in utterances], [u.language for u in utterances]
+    pairs = [*zip(utterances, hypotheses, strict=True)]
+    texts, languages = [_in_style(*pair, rules) for pair in pairs], [u.language for u in utterances]
     if model.alphabet:
-        pairs = zip(clips.frames, texts, strict=True)
-        return [ctc_evidence(frames, text, model.alphabet) for frames, text in pairs]
+        both = zip(clips.frames, texts, strict=True)
+        return [ctc_evidence(frames, text, model.alphabet) for frames, text in both]
     return [
         *map(
             decoder_evidence,
             clips.likelihoods([*map(in_style_of, hypotheses, texts, languages)], languages),
             clips.likelihoods([*map(decoy_of, texts)], languages),
-            map(normalize, texts, languages),
-            map(normalize, hypotheses, languages),
+            *zip(*(_as_heard(*pair, rules) for pair in pairs), strict=True),
         )
     ]
 

@@ -8,6 +8,7 @@ from typing import Any
 from speechmill.base.errors import UserError
 from speechmill.base.progress import note
 from speechmill.evaluation.errors.alignment import error_kinds
+from speechmill.evaluation.errors.formatting import count_formatting, formatting_rates
 from speechmill.evaluation.errors.intervals import ENOUGH_UNITS, compare, interval
 from speechmill.evaluation.errors.transcripts import (
     HYPOTHESIS,
@@ -16,9 +17,12 @@ from speechmill.evaluation.errors.transcripts import (
     read_texts,
     read_transcripts,
 )
-from speechmill.evaluation.scoring import Counts, count_errors
+from speechmill.evaluation.scoring import Counts, compared, count_errors
 from speechmill.text.languages import is_unspaced
 from speechmill.text.normalize import is_mostly_unspaced, normalize
+from speechmill.text.writing.accepted import as_written
+from speechmill.text.writing.guess import guess_language
+from speechmill.text.writing.rules import USUAL, Rules
 
 _IDS_SHOWN = 5
 _TEXTS_SAMPLED = 1000
@@ -32,22 +36,34 @@ def score_files(
     speakers: Path | None = None,
     language: str | None = None,
     normalized: bool = True,
+    rules: Rules = USUAL,
+    like_whisper: bool = False,
     reference_column: str | None = None,
     hypothesis_column: str | None = None,
 ) -> dict[str, Any]:
     """The keys are described in docs/reference/evaluation.md."""
-
-    def prepare(texts: Sequence[str]) -> Sequence[str]:
-        return [normalize(text, language) for text in texts] if normalized else texts
-
     references = read_texts(reference, REFERENCE, reference_column).by_id
-    texts = prepare(list(references.values()))
-    if not any(texts):
+    given, written = [*references.values()], _as_written(references, reference)
+    if not any(map(normalize if normalized else str.strip, written)):
         raise UserError(f"{reference} has no words to score against. Expected id<TAB>text lines.")
+    files = {p: read_texts(p, HYPOTHESIS, hypothesis_column) for p in (hypothesis, against) if p}
+    code = language or guess_language(written, *([*file.by_id.values()] for file in files.values()))
+    if like_whisper and (code != "en" or not normalized):
+        raise UserError("--like-whisper normalises English. Leave it out, or give --language en.")
     speaker_of = _speakers_of(list(references), speakers) if speakers else None
 
+    def prepare(heard: list[str]) -> tuple[list[str], list[str]]:
+        if not normalized:
+            return written, heard
+        if not like_whisper:
+            return compared(given, heard, [code] * len(given), rules)
+        from whisper_normalizer.english import EnglishTextNormalizer
+
+        whisper = EnglishTextNormalizer()
+        return [*map(whisper, written)], [*map(whisper, heard)]
+
     def score_one(path: Path) -> tuple[dict[str, Any], Counts]:
-        found = read_texts(path, HYPOTHESIS, hypothesis_column)
+        found = files[path]
         missing = [key for key in references if key not in found.by_id]
         extra = [key for key in found.by_id if key not in references]
         if extra and len(missing) == len(references):
@@ -55,7 +71,6 @@ def score_files(
                 f'{path} shares no id with {reference}: it has "{extra[0]}", and the '
                 f'references have "{missing[0]}". Use the same ids in both.'
             )
-        hypotheses = prepare([found.by_id.get(key, "") for key in references])
         if found.guessed and found.others and _repeats(found.by_id, references):
             raise UserError(
                 f'{path}: the column "{found.guessed}" is the same as the references. Name the '
@@ -64,10 +79,13 @@ def score_files(
             )
         if found.guessed and found.others:
             note(f'{path}: scoring "{found.guessed}". {HYPOTHESIS.option} names another column.')
-        counts = count_errors(texts, hypotheses)
+        heard = [found.by_id.get(key, "") for key in references]
+        texts = prepare(heard)
+        counts = count_errors(*texts)
         return {
             **counts.summary(),
-            **error_kinds(texts, hypotheses),
+            **error_kinds(*texts),
+            **formatting_rates(count_formatting(given, heard)),
             "wer_interval": interval(counts.word_errors, counts.words, speaker_of),
             "cer_interval": interval(counts.char_errors, counts.chars, speaker_of),
             "missing": missing,
@@ -76,8 +94,10 @@ def score_files(
 
     result, counts = score_one(hypothesis)
     result["normalized"] = normalized
+    version = "whisper" if like_whisper else rules.version
+    result["normalizer"], result["language"] = (version, code) if normalized else (None, None)
     by_characters = (language and is_unspaced(language)) or is_mostly_unspaced(
-        " ".join(texts[:: len(texts) // _TEXTS_SAMPLED + 1])
+        normalize(" ".join(written[:: len(written) // _TEXTS_SAMPLED + 1]))
     )
     result["measure"] = "cer" if by_characters else "wer"
     if speaker_of:
@@ -115,6 +135,10 @@ def format_scores(result: dict[str, Any], hypothesis: Path, against: Path | None
         f"{'Normalised' if result['normalized'] else 'Raw'} text; 95% intervals from resampling "
         f"{result[unit]:,} {unit}{'' if enough else ', too few to trust'}."
     )
+    if result["normalized"]:
+        rules = f"with the rules of {result['language']}"
+        rules = rules if result["language"] else "with no number words: give --language"
+        lines.append(f"Normaliser {result['normalizer']}, {rules}.")
     return "\n".join(lines)
 
 
@@ -130,11 +154,24 @@ def _format_one(result: dict[str, Any], path: Path) -> list[str]:
         f"      {kinds.format(**result)}",
         f"  CER {cer}",
     ]
+    for key in ("casing", "punctuation"):
+        if result[key] is not None:
+            lines.append(f"  {key.capitalize()} errors {result[key]:.2%}")
     for key, fate in (("missing", "scored as empty"), ("extra", "with no reference to score by")):
         if ids := result[key]:
             shown = ", ".join(ids[:_IDS_SHOWN]) + (", ..." if len(ids) > _IDS_SHOWN else "")
             lines.append(f"  {len(ids):,} {key}, {fate}: {shown}")
     return lines
+
+
+def _as_written(references: dict[str, str], path: Path) -> list[str]:
+    texts = []
+    for key, text in references.items():
+        try:
+            texts.append(as_written(text))
+        except UserError as error:
+            raise UserError(f'{path}, id "{key}": {error}') from None
+    return texts
 
 
 def _repeats(hypotheses: dict[str, str], references: dict[str, str]) -> bool:

@@ -17,12 +17,14 @@ from speechmill.corpus.rows import take
 from speechmill.corpus.store import Utterance
 from speechmill.evaluation.decoding import Hypothesis
 from speechmill.evaluation.errors.alignment import KINDS, Pair, align, count_kinds
+from speechmill.evaluation.errors.formatting import COLUMNS, count_formatting, formatting_rates
 from speechmill.evaluation.errors.intervals import interval, is_small_sample, speaker_numbers
 from speechmill.evaluation.recognition.base_model import BaseModel, before_and_after
 from speechmill.evaluation.recognition.overlap import Overlap
 from speechmill.evaluation.recognition.slices import Groups
-from speechmill.evaluation.scoring import Counts, by_errors, count_errors, in_blocks
-from speechmill.text.normalize import normalize
+from speechmill.evaluation.scoring import Counts, by_errors, compared, count_errors, in_blocks
+from speechmill.text.equivalence import as_compared
+from speechmill.text.writing.rules import USUAL, Rules
 
 _RATES = ("wer", "cer")
 _MOST_IDS = 20
@@ -70,7 +72,9 @@ class ScoredSet:
         utterances: Sequence[Utterance],
         hypotheses: Sequence[Hypothesis],
         slices: Mapping[str, Groups] | None = None,
+        rules: Rules = USUAL,
     ) -> None:
+        self.rules = rules
         kept = readable(hypotheses, utterances)
         self.unreadable = [u.sample_id for u in take(utterances, np.flatnonzero(~kept))]
         if self.unreadable:
@@ -86,15 +90,17 @@ class ScoredSet:
         size, start, codes = len(self.utterances), 0, dict[str, int]()
         self.counts, self._raw = (Counts(*np.empty((4, size), np.int32)) for _ in range(2))
         self._kinds, languages = np.empty((size, len(KINDS)), np.int32), np.empty(size, np.int16)
+        self._formatting = np.empty((size, len(COLUMNS)), np.int32)
         self._rows, self._speakers = np.empty((2, size), np.int64)
         for block in in_blocks(zip(self.utterances, self.hypotheses, strict=True)):
             here, start = slice(start, start + len(block)), start + len(block)
             names = [u.language for u, _ in block]
             raw = [u.transcript for u, _ in block], [h.text for _, h in block]
-            references, texts = ([*map(normalize, side, names)] for side in raw)
+            references, texts = compared(*raw, names, self.rules)
             for counts, pair in ((self.counts, (references, texts)), (self._raw, raw)):
                 for key, column in vars(count_errors(*pair)).items():
                     getattr(counts, key)[here] = column
+            self._formatting[here] = count_formatting(*raw)
             self._kinds[here] = count_kinds(references, texts)
             languages[here] = [codes.setdefault(name, len(codes)) for name in names]
             self._rows[here] = [u.row for u, _ in block]
@@ -121,11 +127,12 @@ class ScoredSet:
     def scores(self) -> dict[str, Any]:
         languages = dict(sorted(self._by_group(self._languages).items()))
         before = self.base and before_and_after(
-            self.base, self.utterances, self.counts, self._speakers, self._languages
+            self.base, self.utterances, self.counts, self._speakers, self._languages, self.rules
         )
         slices = {name: self._by_group(groups) for name, groups in self._slices.items()}
         return {
             **self._scores(slice(None)),
+            "normalizer": self.rules.version,
             "macro": {
                 **{rate: fmean(row[rate] for row in languages.values()) for rate in _RATES},
                 "raw": {r: fmean(row["raw"][r] for row in languages.values()) for r in _RATES},
@@ -145,7 +152,7 @@ class ScoredSet:
     def aligned(self, at: int) -> list[Pair]:
         utterance = self.utterances[at]
         texts = utterance.transcript, self.hypotheses[at].text
-        return align(*(normalize(text, utterance.language) for text in texts))
+        return align(*as_compared(*texts, utterance.language, self.rules))
 
     def confusions(self, most: int) -> list[tuple[str, Pair, int]]:
         """Each language's commonest wrong words, with the language and the count."""
@@ -187,6 +194,7 @@ class ScoredSet:
             "wer_interval": interval(counts.word_errors[chosen], counts.words[chosen], speakers),
             "cer_interval": interval(counts.char_errors[chosen], counts.chars[chosen], speakers),
             "raw": {rate: raw[rate] for rate in _RATES},
+            **formatting_rates(self._formatting[chosen]),
             "small_sample": is_small_sample(speakers),
         }
 
@@ -194,6 +202,9 @@ class ScoredSet:
 def tracked_metrics(scores: dict[str, Any], prefix: str = "test") -> dict[str, float]:
     """The figures of `metrics/M.json` that are worth a column in MLflow."""
     metrics = {key: scores[key] for key in (*_RATES, *KINDS, "real_time_factor")}
+    metrics |= {
+        key: scores[key] for key in ("casing", "punctuation") if scores.get(key) is not None
+    }
     for rate in _RATES:
         metrics |= {f"{kind}_{rate}": scores[kind][rate] for kind in ("raw", "macro")}
         metrics |= {f"{rate}/{code}": row[rate] for code, row in scores["languages"].items()}

@@ -9,8 +9,8 @@ import numpy as np
 from speechmill.corpus.store import Utterance
 from speechmill.evaluation.errors.intervals import compare, is_small_sample
 from speechmill.evaluation.recognition.slices import Groups
-from speechmill.evaluation.scoring import Counts, count_errors, in_blocks
-from speechmill.text.normalize import normalize
+from speechmill.evaluation.scoring import Counts, compared, count_errors, in_blocks
+from speechmill.text.writing.rules import Rules
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,15 @@ def before_and_after(
     after: Counts,
     speakers: np.ndarray,
     languages: Groups,
+    rules: Rules,
 ) -> dict[str, Any]:
     """On the utterances that both transcribed. docs/reference/evaluation.md describes the keys."""
     masks, blocks = [], []
     for block in in_blocks((u, base.texts.get(u.row)) for u in utterances):
         masks.append(np.array([text is not None for _, text in block]))
         shared = [(u, text) for u, text in block if text is not None]
-        references = [normalize(u.transcript, u.language) for u, _ in shared]
-        blocks.append(count_errors(references, [normalize(text, u.language) for u, text in shared]))
+        texts = (u.transcript for u, _ in shared), (text for _, text in shared)
+        blocks.append(count_errors(*compared(*texts, (u.language for u, _ in shared), rules)))
     chosen, before = np.concatenate(masks), Counts.joined(blocks)
     about = {"name": base.name, "lacks": sorted(base.lacks), "utterances": int(chosen.sum())}
     if not chosen.any():

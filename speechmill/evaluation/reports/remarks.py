@@ -6,6 +6,7 @@ from typing import Any
 from speechmill.evaluation.errors.intervals import ENOUGH_UNITS
 
 _IDS_SHOWN = 3
+_FORMATTING = ("casing", "punctuation")
 _LEFT_OUT = {
     "unreadable": "Clips that do not decode",
     "trained_on": "Test rows whose audio the model was trained on",
@@ -15,6 +16,10 @@ _LEFT_OUT = {
 def remarks(scores: Mapping[str, Any]) -> list[str]:
     """Whole sentences."""
     lines = [*_on_base(scores.get("base")), *_on_overlap(scores)]
+    if rates := [
+        f"{scores[key]:.1%} in {key}" for key in _FORMATTING if scores.get(key) is not None
+    ]:
+        lines.append(f"Errors on the words that it got right: {' and '.join(rates)}.")
     if scores.get("small_sample"):
         lines.append(
             f"The test set has fewer than {ENOUGH_UNITS} speakers or utterances: too few to "

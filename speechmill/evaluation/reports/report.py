@@ -25,7 +25,7 @@ from speechmill.evaluation.errors.intervals import (
 )
 from speechmill.evaluation.reports.remarks import remarks
 from speechmill.evaluation.reports.results import FINDINGS, FORMAT_VERSION, SAMPLES, read_rows
-from speechmill.evaluation.scoring import by_errors
+from speechmill.evaluation.scoring import by_errors, normalizer_of
 
 _PLAYED_RATE = 24_000
 
@@ -53,11 +53,26 @@ def write_report(evaluations: Mapping[str, Path], out: Path, *, synthetic: bool 
     write_page(
         Path(__file__).with_name("report.html.jinja"),
         out,
-        sets={key: _test_set(key, asr, evaluations) for key in sets},
+        sets={
+            title: _test_set(key, alike, evaluations)
+            for key in sets
+            for title, alike in _by_normalizer(key, asr).items()
+        },
         spoken=_test_set(MAIN_TEST_SET, tts, evaluations),
         waiting=[name for name in evaluations if name not in findings],
         synthetic=synthetic,
     )
+
+
+def _by_normalizer(key: str, findings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """By title. Scores of two normalisers never share a table."""
+    groups: dict[str, dict[str, Any]] = {}
+    for name, found in findings.items():
+        if key in found["test_sets"]:
+            groups.setdefault(normalizer_of(found["test_sets"][key]["scores"]), {})[name] = found
+    if len(groups) == 1:
+        return {key: groups.popitem()[1]}
+    return {f"{key}, by normaliser {version}": group for version, group in groups.items()}
 
 
 def _test_set(

@@ -11,7 +11,7 @@ from speechmill.corpus.sampling import evenly
 from speechmill.corpus.store import Utterance
 from speechmill.evaluation.decoding import Hypothesis
 from speechmill.evaluation.speaker import Sampling, Speaker, Voice
-from speechmill.text.normalize import normalize
+from speechmill.text.equivalence import as_compared
 
 _SILENT_BELOW, _WINDOW_S = 0.01, 0.05  # The loudest window's RMS: 40 dB under full scale.
 _GARBLED_ABOVE = 0.5  # CER.
@@ -67,8 +67,8 @@ def is_silent(waveform: np.ndarray, sample_rate: int) -> bool:
 def flag(utterance: Utterance, hypothesis: Hypothesis) -> Literal["silent", "garbled"] | None:
     if hypothesis.silent:
         return "silent"
-    reference = normalize(utterance.transcript, utterance.language)
-    errors = Levenshtein.distance(reference, normalize(hypothesis.text, utterance.language))
+    reference, heard = as_compared(utterance.transcript, hypothesis.text, utterance.language)
+    errors = Levenshtein.distance(reference, heard)
     return "garbled" if errors > _GARBLED_ABOVE * len(reference) else None
 
 

@@ -13,6 +13,7 @@ from speechmill.evaluation.scoring import score
 from speechmill.evaluation.synthesis.roundtrip import DecodeRequest, flag
 from speechmill.evaluation.synthesis.samples import fixed_samples, write_sample
 from speechmill.evaluation.synthesis.sound import score_sound
+from speechmill.text.writing.rules import USUAL, Rules
 
 _FIXED, _FAULTY = 6, 10
 _CONTROLS = {"floor": "recorded", "text_withheld": "withheld"}
@@ -26,6 +27,7 @@ class ScoredSynthesis(ScoredSet):
         judge: Mapping[str, str],
         kept: Path,
         corpus: Corpus | None = None,
+        rules: Rules = USUAL,
     ) -> None:
         """The spoken requests come first, and `kept` has their audio.
 
@@ -35,7 +37,9 @@ class ScoredSynthesis(ScoredSet):
         self._judge, self._kept = judge, kept
         spoken = [request.utterance for request in requests if request.kind == "spoken"]
         # A model's errors do not cluster by who recorded a text, so intervals are by prompt.
-        super().__init__([replace(u, speaker=None) for u in spoken], hypotheses[: len(spoken)])
+        super().__init__(
+            [replace(u, speaker=None) for u in spoken], hypotheses[: len(spoken)], rules=rules
+        )
         if real := [(r.utterance, h) for r, h in self._results if r.kind == "recorded"]:
             readable([h for _, h in real], [u for u, _ in real])  # Or the judge has no floor.
         self.unreadable = [utterance.sample_id for utterance, h in real if h.unreadable]
@@ -50,7 +54,8 @@ class ScoredSynthesis(ScoredSet):
         for key, kind in _CONTROLS.items():
             texts = [(u.transcript, h.text, u.language) for (u, k), h in self._results if k == kind]
             if texts:
-                scores[key] = score(*zip(*texts, strict=True))
+                expected, heard, languages = zip(*texts, strict=True)
+                scores[key] = score(expected, heard, languages, self.rules)
         predicted = [h.spoken_s or 0.0 for h in self.hypotheses]
         true = [utterance.duration_s for utterance in self.utterances]
         scores["duration"] = {"predicted_s": fmean(predicted)}

@@ -43,9 +43,13 @@ def pieces(text: str, language: str | None) -> Iterator[list[str]]:
     yield [text[done:]]
 
 
+def has_digits(text: str) -> bool:
+    return bool(_HAS_DIGIT.search(text))
+
+
 def find(text: str, language: str | None) -> Iterator[tuple[int, int, list[str]]]:
     """Where each number starts and ends, with its signs and endings, and the ways to say it."""
-    if language and _HAS_DIGIT.search(text) and has_words(language):
+    if language and has_digits(text) and has_words(language):
         for match in _pattern(language).finditer(text):
             yield match.start(), match.end(), _readings(language, **match.groupdict(""))
 

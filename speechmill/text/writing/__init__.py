@@ -1,0 +1,1 @@
+"""The different ways to write the same speech, which scoring must not count as errors."""

@@ -1,0 +1,112 @@
+"""English contractions, titles, units, spellings and hesitations."""
+
+import re
+from functools import cache, lru_cache
+
+from speechmill.text.normalize import normalize
+
+# Symbols that `normalize` keeps. They stand for an apostrophe, for a hyphen or an initial's full
+# stop, for an ampersand, and for capitals that may be said one by one.
+_APOSTROPHE, _JOINT, _AND, _CAPITALS = "^", "~", "+", "="
+_INSIDE = re.compile(r"['’ʼ](?<=\w.)(?=\w)| ['’](?<=\w..)(?=(?:s|re|ll|ve|m|d)\b)")
+_ACRONYM = re.compile(r"[A-Z](?<!\w.)[A-Z]{1,5}(?![\w^~])")
+_HYPHEN = re.compile(r"[-‐‑](?<=[^\W\d].)(?=[^\W\d])")
+_INITIAL = re.compile(r"\.(?<=\b[^\W\d].)(?=[^\W\d]\b)")
+
+# A word, and the ways to read it. The first replaces it unless another matches better.
+_TABLE = """
+won't=will not; can't=can not/cannot; cannot=can not; shan't=shall not; let's=let us; ain't=aint
+y'all=you all; ma'am=madam; o'clock=oclock/o clock; gonna=going to; wanna=want to; gotta=got to
+kinda=kind of; sorta=sort of; dunno=do not know; woulda=would have; coulda=could have
+shoulda=should have; gimme=give me; lemme=let me; outta=out of; cuz=because; alright=all right
+uh=; um=; uhm=; umm=; er=; erm=; hmm=; hm=; mhm=; mmm=; mm=/millimeters/millimetres/millimeter
+"""
+# These stay as they are written, unless the other text has one of their readings.
+_ALSO = """
+mr=mister; mrs=missus/misses/missis; ms=miss/miz; dr=doctor/drive; prof=professor; st=saint/street
+capt=captain; gov=governor; gen=general; sen=senator; rep=representative; pres=president
+rev=reverend; hon=honorable/honourable; asst=assistant; assoc=associate; lt=lieutenant; col=colonel
+sgt=sergeant; jr=junior; sr=senior; esq=esquire; smt=shrimati; mt=mount; rd=road; ave=avenue
+inc=incorporated; ltd=limited; corp=corporation; pvt=private; dept=department; govt=government
+vs=versus; etc=et cetera/etcetera; approx=approximately; ok=okay/o k; percent=per cent; til=till
+km=kilometers/kilometres/kilometer/kilometre; cm=centimeters/centimetres/centimeter/centimetre
+kg=kilograms/kilogram/kilos; mg=milligrams/milligram; ml=milliliters/millilitres; lb=pound/pounds
+lbs=pounds; oz=ounces/ounce; ft=feet/foot; mph=miles per hour/miles an hour; hrs=hours
+gb=gigabytes/gigabyte; mb=megabytes/megabyte; rs=rupees; pm=p m; am=a m
+jan=january; feb=february; aug=august; sept=september; oct=october; nov=november; dec=december
+"""
+_ENDINGS = {
+    "t": ["not"],
+    "re": ["are"],
+    "ll": ["will", "shall"],
+    "ve": ["have"],
+    "m": ["am"],
+    "d": ["would", "had", "did"],
+    "s": ["is", "has"],
+}
+_OTHER_WORDS = re.compile("were|its|ill|id|(?:s?h|w)ell|(?:sh|w)ed")  # Without their apostrophe.
+_NEVER_POSSESSIVE = re.compile("it|s?he|that|t?here|wh(?:at|o|ere|en|y)|how")
+
+
+def marked(text: str) -> str:
+    """The text with the marks that `ways` reads in place of punctuation that would be dropped."""
+    if "'" in text or not text.isascii():
+        text = _INSIDE.sub(_APOSTROPHE, text)
+    if "-" in text or not text.isascii():
+        text = _HYPHEN.sub(_JOINT, text)
+    if "." in text:
+        text = _INITIAL.sub(_JOINT, text)
+    if not text.islower() and not text.isupper():
+        text = _ACRONYM.sub(rf"\g<0>{_CAPITALS}", text)
+    return text.replace("&", f" {_AND} ")
+
+
+def is_plain(normalized: str, words: list[str]) -> bool:
+    """Whether `ways` would find no other way to read any of the words."""
+    has_marks = _APOSTROPHE in normalized or _JOINT in normalized or _CAPITALS in normalized
+    return not has_marks and _table().keys().isdisjoint(words)
+
+
+@lru_cache(maxsize=1 << 16)
+def ways(word: str) -> tuple[str, ...]:
+    """Of a word of a marked and normalised text. The usual reading comes first."""
+    if word in _table():
+        return _table()[word]
+    if word.endswith(_CAPITALS) and (letters := word.rstrip(_CAPITALS)):
+        return *ways(letters), " ".join(letters)
+    if _JOINT in word:
+        parts = [ways(part) for part in word.split(_JOINT) if part]
+        usual = [part[0] for part in parts]
+        others = (
+            [*usual[:at], other, *usual[at + 1 :]]
+            for at, part in enumerate(parts[:8])
+            for other in part[1:]
+        )
+        joined = "".join(filter(str.isalnum, word))
+        return *(" ".join(" ".join(way).split()) for way in (usual, *others)), joined
+    stem, _, ending = word.rpartition(_APOSTROPHE)
+    bare = word.replace(_APOSTROPHE, "")
+    if not stem or ending not in _ENDINGS or (ending == "t" and not stem.endswith("n")):
+        return (bare,)
+    stem = stem[:-1] if ending == "t" else stem
+    stem = " ".join(ways(stem)[:1]) if _APOSTROPHE in stem else stem
+    full = [f"{stem} {verb}".strip() for verb in _ENDINGS[ending]]
+    if ending == "s" and not _NEVER_POSSESSIVE.fullmatch(stem):
+        return bare, *full, *(f"{other}s" for other in ways(stem)[1:])
+    return (*full,) if _OTHER_WORDS.fullmatch(bare) else (*full, bare)
+
+
+@cache
+def _table() -> dict[str, tuple[str, ...]]:
+    from whisper_normalizer.english import EnglishSpellingNormalizer
+
+    spellings = EnglishSpellingNormalizer().mapping.items()
+    # The list is of British and American spellings, and a few of its entries hold markup.
+    table = {uk: (uk, normalize(us)) for uk, us in spellings if uk.isalpha()}
+    for entries, keeps in ((_ALSO, True), (_TABLE, False)):
+        for entry in re.split("; |\n", entries.strip()):
+            word, readings = entry.split("=")
+            bare = [word.replace("'", "")]
+            found = [*bare * keeps, *readings.split("/"), *bare * ("'" in word)]
+            table[word.replace("'", _APOSTROPHE)] = (*dict.fromkeys(found),)
+    return table | {_AND: ("and", "", "plus")}
