@@ -9,6 +9,7 @@ from transformers import Wav2Vec2Config, Wav2Vec2Model
 
 from speechmill.conversion.convert import convert_model
 from speechmill.evaluation.scoring import count_errors
+from speechmill.modeling.exports import ExportInfo
 from speechmill.modeling.opening import open_model
 from speechmill.modeling.recogniser import Recogniser
 from tests.conversion.scripts import call_of, card_call
@@ -98,10 +99,14 @@ def test_wav2vec2_runs_in_sherpa_onnx_as_float_and_int8(project, command, tmp_pa
 
 
 @pytest.mark.cluster
-def test_parakeet_has_a_joiner_for_each_language(project, tmp_path):
+@pytest.mark.parametrize("layout", ["transformers", "nemo"])
+def test_parakeet_has_a_joiner_for_each_language(project, tmp_path, layout):
     from sherpa_onnx import OfflineRecognizer
 
     export, examples = random_export(project, "parakeet")
+    if layout == "nemo":  # As earlier releases exported it.
+        (export / "config.json").unlink()
+        ExportInfo.load(export).save(export)
     out, model = tmp_path / "onnx", open_model(export).network()
     convert_model(open_model(export), "onnx", out, [e.utterance for e in examples], 0.01)
     ours, clip = in_speechmill(out), examples[0].audio

@@ -41,8 +41,13 @@ def open_onnx_parakeet(folder: Path, about: Converted, gpu: int | None) -> Trans
     # These run once for each token, which is too little work to send to a GPU.
     decoder, open_joiner = open_session(folder / "decoder.onnx", None), cache(open_session)
     names, (layers, _, width) = [given.name for given in decoder.get_inputs()], settings["state"]
+    takes_one = decoder.get_inputs()[-1].shape[1] == 1  # As NeMo exports it.
 
     def predict(tokens: np.ndarray, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if takes_one and len(tokens) > 1:
+            rows = map(predict, tokens[:, None], states[:, None])
+            predicted, states = map(np.concatenate, zip(*rows, strict=True))
+            return predicted, states
         ids = tokens[:, None].astype(np.int32)
         values = ids, np.ones(len(ids), np.int32), *states.transpose(1, 2, 0, 3).copy()
         predicted, _, *state = decoder.run(None, dict(zip(names, values, strict=True)))
