@@ -15,7 +15,7 @@ _FILE, _FORMAT_VERSION = "pretrained.json", 1
 
 
 def unchanged_names(recipe: Recipe, model: nn.Module) -> set[str]:
-    """The frozen layers' weights, and those that LoRA adapts in the layers above."""
+    """The frozen layers' weights, and the pretrained ones of the layers that LoRA adapts."""
     if recipe.settings.train.top_layers is None:
         return set()
     frozen = {
@@ -24,11 +24,10 @@ def unchanged_names(recipe: Recipe, model: nn.Module) -> set[str]:
         for tensor in layer.state_dict(keep_vars=True).values()
         if tensor.is_floating_point()  # BatchNorm's count of batches rises all the same.
     }
-    return {
-        name
-        for name, tensor in model.state_dict(keep_vars=True).items()
-        if tensor in frozen or (".base_layer." in name and not tensor.requires_grad)
-    }
+    for block in recipe.blocks(model):
+        if any(hasattr(module, "base_layer") for module in block.modules()):
+            frozen.update(p for p in block.parameters() if not p.requires_grad)
+    return {name for name, tensor in model.state_dict(keep_vars=True).items() if tensor in frozen}
 
 
 def checksums(weights: Mapping[str, Tensor], names: Collection[str]) -> dict[str, int]:

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 from transformers.loss.loss_tdt import tdt_loss as whole_tensor_loss
 
 from models.parakeet.joint import tdt_loss
@@ -62,6 +63,19 @@ def test_value_and_gradients_match_transformers(frames, lengths, durations, sigm
     torch.testing.assert_close(ours, theirs)
     for mine, expected in zip(problem.gradients(ours), problem.gradients(theirs), strict=True):
         torch.testing.assert_close(mine, expected, atol=2e-5, rtol=1e-4)
+
+
+def test_a_confident_joint_skips_most_pairs_and_gives_the_same_gradients():
+    problem = Problem([20, 16], [8, 6], vocabulary=63)
+    problem.output.weight.data *= 30
+    with FlopCounterMode(display=False) as forward:
+        ours = problem.ours()
+    with FlopCounterMode(display=False) as backward:
+        gradients = problem.gradients(ours)
+    # All pairs would take two products that are counted, and one in place.
+    assert backward.get_total_flops() < 0.5 * forward.get_total_flops()
+    for mine, expected in zip(gradients, problem.gradients(problem.theirs()), strict=True):
+        torch.testing.assert_close(mine, expected, atol=1e-4 * expected.abs().max(), rtol=0)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

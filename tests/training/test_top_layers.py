@@ -1,5 +1,6 @@
 """`train.top_layers`, and the stored output of the layers under them."""
 
+import re
 import shutil
 from contextlib import chdir
 from unittest import mock
@@ -70,6 +71,16 @@ def test_it_resumes_exactly(project, unbroken):
     project.set_train(steps=4).train()
     assert [event["step"] for event in project.events("resumed")] == [2]
     assert_identical(project.checkpoint(4), unbroken.checkpoint(4))
+
+
+def test_under_lora_a_checkpoint_has_only_the_adapters_of_a_layer(project):
+    project.set_train(lora={"rank": 2}).train()
+    in_layers = [key for key in project.checkpoint(4) if "encoder.layers." in key]
+    assert in_layers and all(
+        re.search("layers.1.*lora_|running_|num_batches", k) for k in in_layers
+    )
+    base, export = load_file(project.root / "base/model.safetensors"), project.exported()
+    assert any(not base[name].equal(export[name]) for name in base if "encoder.layers.1." in name)
 
 
 def test_two_sharded_ranks_match_one(project, unbroken):

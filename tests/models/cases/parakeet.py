@@ -22,6 +22,7 @@ def entry(folder):
 def transcribe(export, waveforms, languages):
     import soundfile
     from nemo.collections.asr.models import ASRModel
+    from transformers import AutoProcessor, ParakeetForTDT
 
     models = {code: ASRModel.restore_from(f"{export}/{code}.nemo") for code in set(languages)}
     texts = []
@@ -33,4 +34,10 @@ def transcribe(export, waveforms, languages):
         config = model.get_transcribe_config()
         config.pad_min_duration = 0  # Or NeMo pads an array, though not a file, to a second.
         assert model.transcribe([waveform], override_config=config)[0].text == texts[-1]
+        stock, processor = (
+            ParakeetForTDT.from_pretrained(export, variant=language),
+            AutoProcessor.from_pretrained(export),
+        )
+        written = stock.generate(**processor(waveform, sampling_rate=16_000)).sequences
+        assert processor.batch_decode(written, skip_special_tokens=True) == texts[-1:]
     return texts

@@ -59,6 +59,15 @@ def test_a_full_preset_suits_100_hours_and_150_000(recipe, long_clips, tmp_path,
 
 
 @pytest.mark.cluster
+def test_parakeets_small_preset_trains_and_saves_little_of_the_model(long_clips, tmp_path):
+    settings = resolve_entry({"recipe": "parakeet", "preset": "small"}, None, "entry")
+    measured = measure(settings, long_clips, tmp_path, GPUS["H200"], as_gpu=False)
+    assert measured.parameters == pytest.approx(0.64e9, rel=0.02)  # 627M, and the adapters.
+    assert measured.trained_parameters < 30e6 and measured.checkpoint_bytes < 0.36e9
+    assert measured.peak_bytes < 6e9
+
+
+@pytest.mark.cluster
 def test_a_new_project_switched_to_full_is_rehearsed_offline_in_8_gb(run, tmp_path):
     root = tmp_path / "project"
     run("speechmill", "init", root)
