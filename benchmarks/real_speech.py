@@ -22,6 +22,7 @@ from speechmill.corpus.store import Corpus, Utterance
 from speechmill.evaluation.scoring import score
 from speechmill.modeling.opening import open_model
 from speechmill.project.init import create_project
+from speechmill.runtimes.ctc_decoding import ARPA
 
 NAME = "benchmark"
 
@@ -94,7 +95,7 @@ def main() -> None:
             "Test": metrics,
             **{name: metrics["test_sets"][name] for name in corpus["test_sets"]},
         }
-        if (root / "data/models" / NAME / "language_model.arpa").exists():
+        if (root / "data/models" / NAME / ARPA).exists():
             rows["Test, without the language model"] = score_without_language_model(root)
     print_table(
         ["Set", "CER", "WER"],

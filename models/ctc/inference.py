@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,18 +15,15 @@ from speechmill.modeling.collation import pad_rows
 from speechmill.recipe import require_languages
 from speechmill.runtimes.ctc_decoding import BLANK, TextDecoder, read_decoding
 
-from .encoders import Encoder, open_encoder
+from .encoders import open_encoder
 from .vocabulary import stock_tokens
 
 _WINDOW_S = 30.0  # For an encoder with no limit of its own.
 
 
-def log_probabilities(
-    encoder: Encoder, asr: Any, inputs: Tensor, lengths: Tensor
-) -> list[np.ndarray]:
-    rows = encoder.logits(asr, inputs, lengths, None).float().log_softmax(-1).cpu().numpy()
-    frames = encoder.frames(lengths).tolist()
-    return [row[:count] for row, count in zip(rows, frames, strict=True)]
+def log_probabilities(logits: Tensor, frames: Tensor) -> list[np.ndarray]:
+    rows = logits.float().log_softmax(-1).cpu().numpy()
+    return [row[:count] for row, count in zip(rows, frames.tolist(), strict=True)]
 
 
 class CTCTranscriber(CtcTranscriber):
@@ -55,7 +51,8 @@ class CTCTranscriber(CtcTranscriber):
         """[frames, vocabulary] for each clip of up to `window_s`, in natural logarithms."""
         padded = pad_rows([self._encoder.inputs(waveform) for waveform in waveforms])
         inputs, lengths = (tensor.to(self._asr.device) for tensor in padded)
-        return log_probabilities(self._encoder, self._asr, inputs, lengths)
+        logits = self._encoder.logits(self._asr, inputs, lengths, None)
+        return log_probabilities(logits, self._encoder.frames(lengths))
 
     def decode_frames(
         self, clips: Sequence[np.ndarray], languages: Sequence[str], beams: int = 1

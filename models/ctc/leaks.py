@@ -1,5 +1,6 @@
 """Finds the lines of a language model's text that would show it a dev or test sentence."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -9,17 +10,30 @@ from speechmill.text.normalize import is_mostly_unspaced, normalize
 _LONG, _LONG_UNSPACED = 24, 8
 
 
-def overlaps(lines: Sequence[str], sentences: Sequence[str]) -> Iterator[tuple[int, int]]:
-    """The numbers of a line and a sentence that are the same, or of which one holds the other.
+class ScoredSentences:
+    def __init__(self, sentences: Iterable[str], tokens: Iterable[str]) -> None:
+        """`tokens` are those that the language model knows."""
+        self._letters = [*map(_letters, sentences)]
+        self._numbers, self._starts = _numbers(self._letters), _by_start(self._letters)
+        known = _letters(" ".join(token for token in tokens if len(token) == 1))
+        self._foreign = re.compile(f"[^ {re.escape(known)}]+")
 
-    Case, punctuation and spaces do not count.
-    """
-    ours, theirs = [*map(_letters, lines)], [*map(_letters, sentences)]
-    equal = _numbers(theirs)
-    for number, line in enumerate(ours):
-        yield from ((number, other) for other in equal.get(line, ()))
-    yield from ((line, sentence) for sentence, line in _inside(theirs, ours))
-    yield from _inside(ours, theirs)
+    def overlaps(self, lines: Sequence[str]) -> Iterator[tuple[int, int]]:
+        """The numbers of a line and a sentence that are the same, or of which one holds the other.
+
+        Case, punctuation and spaces do not count. What stands between foreign characters counts
+        as a line too, since the model learns "12. Good morning" without its number.
+        """
+        whole = [*map(_letters, lines)]
+        owners = defaultdict(list)
+        for at, line in enumerate(whole):
+            for piece in {line, *filter(None, self._foreign.split(line))}:
+                owners[piece].append(at)
+        found = [(piece, n) for piece in owners for n in self._numbers.get(piece, ())]
+        found += _inside(_by_start(owners), self._letters)
+        yield from ((at, number) for piece, number in found for at in owners[piece])
+        for sentence, at in _inside(self._starts, whole):
+            yield from ((at, number) for number in self._numbers[sentence])
 
 
 def is_one_word(text: str) -> bool:
@@ -38,14 +52,19 @@ def _numbers(texts: Iterable[str]) -> dict[str, list[int]]:
     return numbers
 
 
-def _inside(parts: Collection[str], wholes: Iterable[str]) -> Iterator[tuple[int, int]]:
-    """The numbers of each long part, and of each whole that holds it."""
-    numbers, by_start = _numbers(parts), defaultdict[str, list[str]](list)
-    for part in numbers:
-        if len(part) >= (_LONG_UNSPACED if is_mostly_unspaced(part) else _LONG):
+def _by_start(parts: Collection[str]) -> dict[str, list[str]]:
+    """The long ones, by their first characters."""
+    by_start = defaultdict(list)
+    for part in dict.fromkeys(parts):
+        if len(part) >= _LONG or (len(part) >= _LONG_UNSPACED and is_mostly_unspaced(part)):
             by_start[part[:_LONG_UNSPACED]].append(part)
+    return by_start
+
+
+def _inside(by_start: dict[str, list[str]], wholes: Iterable[str]) -> Iterator[tuple[str, int]]:
+    """Each part, with the number of each whole that holds it."""
     for number, whole in enumerate(wholes):
         for at in range(len(whole) - _LONG_UNSPACED + 1):
             for part in by_start.get(whole[at : at + _LONG_UNSPACED], ()):
                 if whole.startswith(part, at):
-                    yield from ((other, number) for other in numbers[part])
+                    yield part, number

@@ -36,29 +36,40 @@ class WhisperForCTC(WhisperPreTrainedModel):
         self, input_features: Tensor, attention_mask: Tensor | None = None, **_: Any
     ) -> CausalLMOutput:
         """[batch, mels, frames] and [batch, frames] give logits for every second frame."""
-        encoder = self.encoder
         if attention_mask is None:
             attention_mask = torch.ones_like(input_features[:, 0])
         elif attention_mask.shape[1] > input_features.shape[2]:  # The extractor's is of samples.
             attention_mask = attention_mask[:, _HOP - 1 :: _HOP]
-        heard = attention_mask.bool()[:, None]
+        embedded, heard = self.embed(input_features, attention_mask)
+        embedded = functional.dropout(embedded, self.encoder.dropout, self.training)
+        hidden, _ = self.run_layers(embedded, heard, range(self.config.encoder_layers))
+        return CausalLMOutput(logits=self.score(hidden)[:, : embedded.shape[1]])
+
+    def embed(self, mel: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """[batch, frames, width], and [batch, 1, frames], which is false for padding."""
+        encoder, heard = self.encoder, mask.bool()[:, None]
         # Padding is zeroed before each convolution, as the edge of a clip on its own would be.
-        hidden = functional.gelu(encoder.conv1(input_features * heard))
+        hidden = functional.gelu(encoder.conv1(mel * heard))
         hidden = functional.gelu(encoder.conv2(hidden * heard)).transpose(1, 2)
-        hidden = hidden + encoder.embed_positions.weight[: hidden.shape[1]]
-        hidden = functional.dropout(hidden, encoder.dropout, self.training)
-        heard, frames, pool_after = heard[:, :, ::2], hidden.shape[1], self.config.pool_after
-        hidden = _run(encoder.layers[:pool_after], hidden, heard)
-        if pool_after is None:
-            return CausalLMOutput(logits=self.lm_head(encoder.layer_norm(hidden)))
-        pooled = _run(encoder.layers[pool_after:], _average_pairs(hidden, heard), heard[:, :, ::2])
-        pooled = encoder.layer_norm(pooled)
-        # Two frames again for each, or fast speech would have more characters than frames.
-        hidden = torch.stack([pooled, pooled + self.unpool(pooled)], 2).flatten(1, 2)
-        return CausalLMOutput(logits=self.lm_head(hidden[:, :frames]))
+        return hidden + encoder.embed_positions.weight[: hidden.shape[1]], heard[:, :, ::2]
+
+    def run_layers(self, hidden: Tensor, heard: Tensor, numbers: range) -> tuple[Tensor, Tensor]:
+        for number in numbers:
+            if number == self.config.pool_after:
+                hidden, heard = _average_pairs(hidden, heard), heard[:, :, ::2]
+            hidden = attend([self.encoder.layers[number]], hidden, heard)
+        return hidden, heard
+
+    def score(self, hidden: Tensor) -> Tensor:
+        hidden = self.encoder.layer_norm(hidden)
+        if self.config.pool_after is not None:
+            # Two frames again for each, or fast speech would have more characters than frames.
+            hidden = torch.stack([hidden, hidden + self.unpool(hidden)], 2).flatten(1, 2)
+        return self.lm_head(hidden)
 
 
-def _run(layers: Any, hidden: Tensor, heard: Tensor) -> Tensor:
+def attend(layers: Any, hidden: Tensor, heard: Tensor) -> Tensor:
+    """Runs Transformer layers on [batch, frames, width]. `heard` is [batch, 1, frames]."""
     bias = (~heard[:, None]).to(hidden.dtype) * torch.finfo(torch.float16).min
     for layer in layers:
         hidden = layer(hidden, bias)

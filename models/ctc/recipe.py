@@ -22,9 +22,9 @@ from speechmill.runtimes import ctc_decoding as decoding
 from speechmill.text.tokenizers import load_tokenizer
 
 from . import review, tuning
-from .encoders import Encoder, Masks, WhisperEncoder, open_encoder
+from .encoders import Encoder, Masks, Wav2Vec2Encoder, open_encoder
 from .inference import CTCTranscriber, log_probabilities
-from .language_model import sentences, write_language_model
+from .language_model import write_language_model
 from .options import Options
 from .vocabulary import (
     BLANK_ID,
@@ -48,8 +48,8 @@ def _pretrained(settings: ModelSettings) -> str:
 def _encoder(settings: ModelSettings) -> Encoder:
     name = _pretrained(settings)
     encoder = open_encoder(fetch_pretrained(name, SMALL_FILES, "pretrained"), f"pretrained: {name}")
-    if isinstance(encoder, WhisperEncoder):
-        encoder.pool_after(Options.model_validate(settings.model).pool_after)
+    encoder.top_layers = settings.train.top_layers
+    encoder.shape(Options.model_validate(settings.model))
     return encoder
 
 
@@ -60,24 +60,34 @@ class ModelWithLoss(nn.Module):
         super().__init__()
         self.asr, self._encoder, self._masks = asr, encoder, masks
 
-    def forward(
-        self, inputs: Tensor, lengths: Tensor, text: Tensor, text_lengths: Tensor
-    ) -> dict[str, Tensor]:
-        masks = self._masks if self.training else None
-        logits = self._encoder.logits(self.asr, inputs, lengths, masks)
-        frames = self._encoder.frames(lengths)
-        return {"ctc": ctc_loss(logits, frames, text, text_lengths, blank=BLANK_ID)}
+    def forward(self, text: Tensor, text_lengths: Tensor, **audio: Tensor) -> dict[str, Tensor]:
+        return {"ctc": ctc_loss(*self.logits(audio), text, text_lengths, blank=BLANK_ID)}
+
+    def logits(self, audio: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Of `inputs`, or of stored `states`, with their `lengths`. Also each clip's frames."""
+        encoder, masks = self._encoder, self._masks if self.training else None
+        if encoder.top_layers is None:
+            logits = encoder.logits(self.asr, audio["inputs"], audio["lengths"], masks)
+            return logits, encoder.frames(audio["lengths"])
+        is_stored = "states" in audio
+        states, steps = (audio["states"], audio["lengths"]) if is_stored else self.lower(audio)
+        logits = encoder.upper(self.asr, states.float(), steps, masks)
+        return logits, steps * encoder.frames_per_step
+
+    def lower(self, audio: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Rounded as it is stored, so that a run learns the same either way."""
+        states, steps = self._encoder.lower(self.asr, audio["inputs"], audio["lengths"])
+        return states.half(), steps
 
 
 class CTC(SpeechToText):
-    lora_targets = r".*\.([qkv]_proj|out_proj|fc[12]|intermediate_dense|output_dense)"
-    lora_trained = r".*(lm_head|unpool)\..*"
+    lora_targets = r".*\.([qkvo]_proj|out_proj|(fc|linear)[12]|intermediate_dense|output_dense)"
+    lora_trained = r".*(lm_head|unpool|upsampler)\..*"
 
     def __init__(self, settings: ModelSettings, tokenizer: Path) -> None:
         super().__init__(settings, tokenizer)
         self._folder, self._encoder = tokenizer, _encoder(settings)
         self._tokenizer = load_tokenizer(tokenizer)
-        self._search = decoding.read_decoding(tokenizer)[1]
         self._decode = decoding.TextDecoder(tokenizer, tokens_of(self._tokenizer))
         self.sample_rate = self._encoder.extractor.sampling_rate
 
@@ -89,7 +99,6 @@ class CTC(SpeechToText):
         train_vocabulary(transcripts, size, verbatim=options.verbatim).save(
             str(out / "tokenizer.json")
         )
-        decoding.write_decoding(out, [*texts], decoding.Search())
         return Measure(max_duration_s=encoder.max_duration_s)
 
     @classmethod
@@ -101,12 +110,17 @@ class CTC(SpeechToText):
         out: Path,
     ) -> Iterable[tuple[str, str]]:
         options = Options.model_validate(settings.model)
+        for name in decoding.DECODING_FILES:  # A warm start brings its release's.
+            (out / name).unlink(missing_ok=True)
         if options.decoder != "language_model":
+            decoding.write_decoding(out, [*texts], decoding.Search())
             return ()
         decoding.import_flashlight()  # Better missed now than after training.
         rows = [(name, u.sample_id, u.transcript) for name, u in scored]
-        lines, found = sentences(options.language_model, texts, [text for *_, text in rows])
-        write_language_model(options.language_model, lines, load_tokenizer(out), out)
+        sentences, file = [text for *_, text in rows], out / decoding.ARPA
+        found = write_language_model(
+            options.language_model, texts, sentences, load_tokenizer(out), file
+        )
         decoding.write_decoding(out, [*texts], tuning.untuned(options.language_model.beams))
         heading = "Sentences of {} left out of the language model"
         return [(heading.format(rows[number][0]), rows[number][1]) for number in found]
@@ -121,21 +135,28 @@ class CTC(SpeechToText):
         )
 
     def features(self, waveform: np.ndarray) -> np.ndarray:
-        if not isinstance(self._encoder, WhisperEncoder):
+        if isinstance(self._encoder, Wav2Vec2Encoder):
             raise UserError(
-                "features.precompute: this encoder hears the waveform. Set it to false."
+                "features.precompute: this encoder hears the waveform. Set it to false, or set "
+                "train.top_layers to store the output of frozen layers."
             )
         return self._encoder.inputs(waveform).astype(np.float16)
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
-        clips = [e.audio if e.audio.ndim == 2 else self._encoder.inputs(e.audio) for e in examples]
-        inputs, lengths = pad_rows([clip.astype(np.float32, copy=False) for clip in clips])
+        if self.stores_frozen and examples[0].audio.ndim == 2:
+            states, lengths = pad_rows([example.audio for example in examples])
+            audio, frames = {"states": states}, lengths * self._encoder.frames_per_step
+        else:
+            clips = (example.audio for example in examples)
+            rows = (clip if clip.ndim == 2 else self._encoder.inputs(clip) for clip in clips)
+            inputs, lengths = pad_rows([row.astype(np.float32, copy=False) for row in rows])
+            audio, frames = {"inputs": inputs}, self._encoder.frames(lengths)
         spelt = encode_transcripts(self._tokenizer, examples)
         texts = [[number for number in ids if number != UNKNOWN_ID] for ids in spelt]
         # A transcript that is too long for its frames has no loss, so its tokens do not count.
-        rooms = zip(texts, self._encoder.frames(lengths).tolist(), strict=True)
+        rooms = zip(texts, frames.tolist(), strict=True)
         tokens = sum(len(ids) for ids, room in rooms if frames_needed(ids) <= room)
-        return Batch({"inputs": inputs, "lengths": lengths, **collate_ctc(texts)}, {"ctc": tokens})
+        return Batch({**audio, "lengths": lengths, **collate_ctc(texts)}, {"ctc": tokens})
 
     def build(self) -> ModelWithLoss:
         train, encoder = self.settings.train, _encoder(self.settings)
@@ -150,28 +171,35 @@ class CTC(SpeechToText):
         convolutions, transformer = self._encoder.parts(model.asr)
         return {
             "front_end": convolutions,
-            "head": [model.asr.lm_head],
+            "head": self._encoder.head(model.asr),
             "encoder": [*transformer.layers, model.asr],
         }
 
     def blocks(self, model: Any) -> Sequence[nn.Module]:
         return [*self._encoder.parts(model.asr)[1].layers]
 
+    def frozen_layers(self, model: Any) -> Sequence[nn.Module]:
+        return self._encoder.frozen(model.asr)
+
+    def frozen_output(self, model: Any, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        return model.lower(tensors)
+
     def predict(self, model: Any, tensors: Mapping[str, Tensor]) -> list[str]:
-        clips = log_probabilities(self._encoder, model.asr, tensors["inputs"], tensors["lengths"])
-        return [self._decode(frames, self._search) for frames in clips]
+        clips = log_probabilities(*model.logits(tensors))
+        # Greedy, or the language model would decide which checkpoint is best, and when to stop.
+        return [self._decode(frames, decoding.Search()) for frames in clips]
 
     def export(self, model: Any, out: Path) -> None:
         self._encoder.save(model.asr, out)
         save_stock_tokenizer(self._tokenizer, out)
         # Not as tokenizer.json, which transformers would take for its own.
         shutil.copy(self._folder / "tokenizer.json", out / "transcript_tokenizer.json")
-        for name in (decoding.DECODING, decoding.ARPA):
+        for name in decoding.DECODING_FILES:
             if (self._folder / name).exists():
                 shutil.copy(self._folder / name, out)
 
     def tune_export(self, folder: Path, dev: Callable[[], Iterator[Example]]) -> None:
-        if not self._search.weight:
+        if not decoding.read_decoding(folder)[1].weight:
             return
         model = self.load(folder, torch.device("cpu"))
         fitting = (e for e in dev() if len(e.audio) <= model.window_s * model.sample_rate)

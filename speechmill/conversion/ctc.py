@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import WhisperFeatureExtractor
+from transformers import ParakeetFeatureExtractor, WhisperFeatureExtractor
 
 from speechmill.conversion.forms import is_int8
 from speechmill.conversion.graphs import MelPower, finish, trace, write_tokens
 from speechmill.conversion.stock.calls import search_of
 from speechmill.params.recipes import import_from
 from speechmill.runtimes.converted import Converted
-from speechmill.runtimes.ctc_decoding import ARPA, BLANK, SPACE
+from speechmill.runtimes.ctc_decoding import BLANK, SPACE
 
 
 class _WhisperFeatures(nn.Module):
@@ -32,6 +32,20 @@ class _WhisperFeatures(nn.Module):
         padded = functional.pad(waveform[:, None], (self.edge, self.edge), "reflect")[:, 0]
         mel = self.power(padded)[..., :-1].clamp(min=1e-10).log10()
         return (torch.maximum(mel, mel.max() - 8) + 4) / 4
+
+
+class _ParakeetFeatures(nn.Module):
+    def __init__(self, extractor: Any) -> None:
+        super().__init__()
+        self.edge, self.preemphasis = extractor.n_fft // 2, extractor.preemphasis or 0.0
+        window = torch.hann_window(extractor.win_length, periodic=False)
+        self.power = MelPower(window, extractor.n_fft, extractor.hop_length, extractor.mel_filters)
+
+    def forward(self, waveform: Tensor) -> Tensor:
+        waveform = waveform - self.preemphasis * functional.pad(waveform, (1, -1))
+        power = self.power(functional.pad(waveform, (self.edge, self.edge)))[..., :-1]
+        mel = (power.transpose(1, 2) + 2**-24).log()
+        return (mel - mel.mean(1, keepdim=True)) / (mel.std(1, keepdim=True) + 1e-5)
 
 
 class _UnitVariance(nn.Module):
@@ -57,6 +71,8 @@ def convert_ctc(
     extractor = encoder.extractor
     if isinstance(extractor, WhisperFeatureExtractor):
         features: nn.Module = _WhisperFeatures(extractor)
+    elif isinstance(extractor, ParakeetFeatureExtractor):
+        features = _ParakeetFeatures(extractor)
     else:
         features = _UnitVariance() if extractor.do_normalize else nn.Identity()
     asr = encoder.load(folder)
@@ -65,7 +81,7 @@ def convert_ctc(
     finish(scratch / "model.onnx", out / "model.onnx", int8=is_int8(form))
     write_tokens(({BLANK: "<blk>", SPACE: "▁"}.get(t, t) for t in model.vocabulary), out)
     if search := search_of(folder, len(model.vocabulary)):
-        shutil.copyfile(folder / ARPA, out / ARPA)
+        shutil.copyfile(folder / search["file"], out / search["file"])
     in_sherpa = isinstance(features, _UnitVariance) and model.blank == 0
     settings = {
         "frames_per_second": model.frames_per_second,

@@ -17,6 +17,7 @@ from speechmill.base.record import UPGRADING, editing_record
 from speechmill.corpus.trained import write_record
 from speechmill.migrations.before import RECIPE_PART, STAGES, Before, hash_corpus, without_code
 from speechmill.params.config import Params
+from speechmill.params.decoding import trained_options, without_decoding
 from speechmill.params.recipes import edited_files
 from speechmill.project import dag
 from speechmill.project.inputs import inputs_path
@@ -93,8 +94,14 @@ def _name_runs(params: Params, name: str, before: Before, data: str) -> None:
     if name not in before.edits:
         return
     recipe = params.models[name].recipe
-    edits = edited_files(recipe, ROOT)
-    for job, tokenizer, folder in _runs(params, name):
+    edits, inputs = edited_files(recipe, ROOT), read_json(inputs_path("train", name))
+    # Runs that differ only in decoding now share a fingerprint. The current one, last, keeps it.
+    current = fingerprint(inputs["settings"]["model"]), fingerprint(inputs["pretrained"])
+    runs = sorted(
+        _runs(params, name),
+        key=lambda run: (run[0]["parts"]["model"], run[0]["parts"]["pretrained"]) == current,
+    )
+    for job, tokenizer, folder in runs:
         if "edits" in job:
             is_same_code = job["edits"] == before.edits[name]
         else:
@@ -105,6 +112,9 @@ def _name_runs(params: Params, name: str, before: Before, data: str) -> None:
         ):
             parts = {key: part for key, part in job["parts"].items() if key not in _CODE_PARTS}
             parts["data"] = fingerprint(data)
+            parts["model"] = fingerprint(trained_options(recipe, job["settings"]["model"]))
+            if parts["pretrained"] == fingerprint(inputs["pretrained"]):
+                parts["pretrained"] = fingerprint(without_decoding(recipe, inputs)["pretrained"])
             with editing_record(ROOT) as record:
                 record.runs[run_fingerprint(recipe, parts, edits, tokenizer)] = job["fingerprint"]
             if folder:

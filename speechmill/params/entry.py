@@ -9,6 +9,7 @@ from speechmill.base.errors import UserError
 from speechmill.base.settings import Settings, added, parse_settings
 from speechmill.batching.settings import BatchSettings
 from speechmill.evaluation.speaker import Sampling
+from speechmill.params.decoding import trained_options
 from speechmill.params.presets import read_preset
 from speechmill.params.publishing import ConvertSettings
 from speechmill.params.recipes import import_from, recipe_folder, speaks
@@ -91,6 +92,7 @@ class ModelSettings(Settings):
 def shape_of(entry: ModelSettings) -> dict[str, Any]:
     """The settings that two runs must share for one to start from the other's weights."""
     values = entry.model_dump(mode="json")
+    values["model"] = trained_options(entry.recipe, values["model"])
     shape = {key: values[key] for key in ("recipe", "pretrained", "model", "tokenizer")}
     if entry.train.top_layers is not None:
         shape["train.top_layers"] = entry.train.top_layers

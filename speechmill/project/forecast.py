@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from speechmill.base.files import read_json
-from speechmill.base.paths import ModelPaths
+from speechmill.base.paths import INVENTORY, ModelPaths
 from speechmill.params.config import Params
+from speechmill.params.decoding import without_decoding
 from speechmill.project.inputs import inputs_path
 from speechmill.project.staleness import Stale, in_short
 from speechmill.training.checkpoint_files import checkpoints_in, newest_checkpoint
@@ -37,6 +38,9 @@ def next_training(params: Params, name: str, stale: dict[str, Stale], inventory:
         return f"must make {error.filename} again before it can tell whether the run goes on"
     if job.is_moving():
         remade.pop("probe", None)
+    for kind in ("pin", "tokenizer", "probe", "audit"):
+        if kind in remade and _only_decoding_changed(entry.recipe, kind, name, inventory):
+            del remade[kind]
     steps = [step for step in checkpoints_in(job.folder) if step <= (entry.train.steps or step)]
     if last and not steps:
         return f"starts over, because {in_short([*job.changes_since(last), *remade.values()])}"
@@ -46,3 +50,13 @@ def next_training(params: Params, name: str, stale: dict[str, Stale], inventory:
     if not steps:
         return f"starts over, or from a milestone: no checkpoint is here, and train {train.why}"
     return f"resumes from step {max(steps):,}"
+
+
+def _only_decoding_changed(recipe: str, stage: str, name: str, inventory: Path) -> bool:
+    files = [inputs_path(stage, name, folder) for folder in (INVENTORY, inventory)]
+    if not all(file.exists() for file in files):
+        return False
+    before, now = map(read_json, files)
+    # The extra test sets are the tokenizer's input only to be left out of a language model.
+    old, new = (without_decoding(recipe, each) | {"test_sets": None} for each in (before, now))
+    return before != now and old == new

@@ -11,7 +11,9 @@ import numpy as np
 from speechmill.base.errors import UserError
 from speechmill.base.files import read_json, write_json
 
-DECODING, ARPA = "decoding.json", "language_model.arpa"
+DECODING, ARPA = "decoding.json", "language_model.arpa.gz"
+_PLAIN_ARPA = "language_model.arpa"  # In exports of earlier releases.
+DECODING_FILES = (DECODING, ARPA, _PLAIN_ARPA)
 # transformers takes the padding token for blank, and forgets any other space on loading.
 BLANK, UNKNOWN, SPACE = "<pad>", "<unk>", "|"
 _TOKENS_PER_FRAME, _BEAM_MARGIN = 10, 20.0
@@ -46,6 +48,10 @@ def read_decoding(folder: Path) -> tuple[list[str] | None, Search]:
     return values["languages"], Search(values["beams"], values["weight"], values["blank_penalty"])
 
 
+def language_model_in(folder: Path) -> Path:
+    return folder / (_PLAIN_ARPA if (folder / _PLAIN_ARPA).exists() else ARPA)
+
+
 def import_flashlight() -> tuple[Any, Any, Any]:
     try:
         from flashlight.lib.text import decoder, dictionary
@@ -60,7 +66,7 @@ def import_flashlight() -> tuple[Any, Any, Any]:
 
 class TextDecoder:
     def __init__(self, folder: Path, tokens: Sequence[str]) -> None:
-        self._file, self._tokens = folder / ARPA, tokens
+        self._file, self._tokens = language_model_in(folder), tokens
         self._blank = tokens.index(BLANK)
         self._language_model: Any = None
 

@@ -4,6 +4,7 @@ from speechmill.base.files import atomic_output, fingerprint, read_json, sha256_
 from speechmill.base.paths import CACHE, CORPUS, ROOT, ModelPaths
 from speechmill.base.versions import STAGE_VERSIONS
 from speechmill.params.config import Params
+from speechmill.params.decoding import without_decoding
 from speechmill.project.inputs import inputs_path
 
 
@@ -17,7 +18,7 @@ def run(params: Params, name: str) -> None:
         from speechmill.corpus.store import Corpus
         from speechmill.modeling.precompute import default_workers, write_features
 
-        inputs = read_json(inputs_path("features", name))
+        inputs = without_decoding(model.recipe, read_json(inputs_path("features", name)))
         # Not the corpus's audio: each shard is cached by its own.
         key = {part: inputs.get(part) for part in ("settings", "pretrained", "edits")}
         if model.stores_frozen:  # Their output shows which settings matter: see `write_features`.

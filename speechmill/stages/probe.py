@@ -2,12 +2,14 @@
 
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
-from speechmill.base.files import read_json
+from speechmill.base.files import read_json, sha256_file
 from speechmill.base.paths import ModelPaths
 from speechmill.base.progress import note
 from speechmill.batching.probed import write_probed_sizes
 from speechmill.params.config import Params
+from speechmill.params.decoding import only_decodes
 from speechmill.project.inputs import inputs_path
 
 
@@ -33,7 +35,9 @@ def run(params: Params, name: str) -> None:
 
 
 def _keep_sizes(params: Params, name: str) -> bool:
-    """Puts back the sizes in use, if they make a run go on that only moves to other devices."""
+    """Puts back the sizes in use, if they make a run go on that only moves to other devices, or
+    only decodes in another way."""
+    from speechmill.training.checkpoint_files import checkpoints_in
     from speechmill.training.job import Job
 
     paths = ModelPaths(name)
@@ -41,5 +45,13 @@ def _keep_sizes(params: Params, name: str) -> bool:
         paths.fit.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(paths.buckets / "fit.json", paths.fit)
         inputs = read_json(inputs_path("train", name))
-        return Job.prepare(name, params.models[name], inputs).is_moving()
+        job = Job.prepare(name, params.models[name], inputs)
+        if not (saved := checkpoints_in(job.folder)):
+            return False
+        last = saved[max(saved)]
+        return job.is_moving() or _decoding(last / "tokenizer") != _decoding(paths.tokenizer)
     return False
+
+
+def _decoding(tokenizer: Path) -> dict[str, str]:
+    return {file.name: sha256_file(file) for file in tokenizer.iterdir() if only_decodes(file)}

@@ -12,6 +12,7 @@ from speechmill.base.paths import CORPUS, ROOT, ModelPaths
 from speechmill.base.record import read_record
 from speechmill.base.settings import describe_changes, parse_settings
 from speechmill.corpus.weights import fingerprint_weights
+from speechmill.params.decoding import only_decodes, trained_options, without_decoding
 from speechmill.params.entry import ModelSettings
 from speechmill.training.checkpoint_files import checkpoints_in
 from speechmill.training.pins import read_pin
@@ -38,6 +39,7 @@ class Job:
     @classmethod
     def prepare(cls, name: str, settings: ModelSettings, inputs: Mapping[str, Any]) -> "Job":
         """`inputs` is what `inventory` wrote for the `train` stage."""
+        inputs = without_decoding(settings.recipe, inputs)
         paths, data = ModelPaths(name), read_json(CORPUS / "report.json")["fingerprint"]
         train = settings.train.identity()
         train["resume_from"] = None  # It counts by content, not by path, and so does the noise.
@@ -126,7 +128,8 @@ def run_fingerprint(
 def decisive_settings(settings: ModelSettings) -> dict[str, Any]:
     """Those whose change starts a new run."""
     values = settings.model_dump(mode="json", include={"recipe", "revision", *_SETTINGS})
-    return {**values, "train": settings.train.identity()}
+    model = trained_options(settings.recipe, values["model"])
+    return {**values, "model": model, "train": settings.train.identity()}
 
 
 def _fitted(tokenizer: Path) -> dict[str, str]:
@@ -134,7 +137,7 @@ def _fitted(tokenizer: Path) -> dict[str, str]:
     hashes = {}
     for file in sorted(tokenizer.rglob("*")):
         # A language model only decodes, so another one trains nothing again.
-        if file.is_file() and file != tokenizer / "report.json" and file.suffix != ".arpa":
+        if file.is_file() and file != tokenizer / "report.json" and not only_decodes(file):
             content = re.sub(rb'"transformers_version": "[^"]*"', b"", file.read_bytes())
             hashes[file.relative_to(tokenizer).as_posix()] = hashlib.sha256(content).hexdigest()
     return hashes

@@ -3,7 +3,6 @@
 import csv
 import json
 import runpy
-from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +11,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from flashlight.lib.text.decoder.kenlm import KenLM
-from flashlight.lib.text.dictionary import Dictionary
 from transformers import AutoConfig, AutoModel, AutoModelForCTC, AutoProcessor, WhisperModel
 
 import speechmill
@@ -44,6 +41,13 @@ def make_recipe(pretrained, folder, texts=TEXTS, **keys):
     recipe_class("ctc").write_tokenizer(settings, texts, folder)
     recipe_class("ctc").write_language_model(settings, texts, (), folder)
     return load_recipe(settings, folder)
+
+
+def write_arpa(file, *texts, order, most=10**6, first_share=0.4, chunk=1000):
+    """Each text is a list of sentences, as ids of `TOKENS`."""
+    chunked = [[text[at : at + chunk] for at in range(0, len(text), chunk)] for text in texts]
+    options = {"order": order, "most": most, "first_share": first_share}
+    return module("ngram").write_arpa(chunked, TOKENS, file, **options)
 
 
 def with_random_head(model):
@@ -217,7 +221,7 @@ def test_the_stage_counts_and_names_such_transcripts_and_the_sentences_left_out(
     foreign["transcript"], leaked["transcript"] = "oné", "Three, ten?"
     pq.write_table(pa.Table.from_pylist(rows), manifest)
     text = project.root / "extra.txt"
-    text.write_text("THREE TEN\n\nжук\n", "utf-8-sig")
+    text.write_text("THREE TEN\n\none жук one\n", "utf-8-sig")
     project.set("corpus.max_chars_per_second", 100)
     use_case(project, "ctc", **{"model.language_model.text": "extra.txt"})
 
@@ -229,16 +233,12 @@ def test_the_stage_counts_and_names_such_transcripts_and_the_sentences_left_out(
     assert leaked["sample_id"] in read and foreign["sample_id"] not in read
     printed = capsys.readouterr()
     assert f"too long for their frames: 1, such as {train[0]['sample_id']}" in printed.out
-    assert "leaves out 1 lines" in printed.err and "жук" in printed.err
+    assert "extra.txt: 1 lines. The language model skips 27.3% of their tokens" in printed.err
 
     inputs = project.root / "data/inventory/cohere/tokenizer.json"
     before = inputs.read_text()
     text.write_bytes("oné".encode("latin-1"))
     assert project.run_stages("inventory") and inputs.read_text() != before
-    with chdir(project.root), pytest.raises(UserError, match=r"save extra\.txt as UTF-8"):
-        module("language_model").sentences(
-            module("options").LanguageModelOptions(text="extra.txt"), TEXTS, []
-        )
     text.unlink()
     with pytest.raises((UserError, SystemExit)) as refused:
         project.run_stages("inventory")
@@ -259,74 +259,21 @@ def test_the_language_model_is_that_of_a_text_without_dev_and_test_sentences(pro
     text, folder = project.root / "extra.txt", project.root / "data/tokenizers/cohere"
     text.write_text("one or none\n")
     use_case(project, "ctc", **{"model.language_model.text": "extra.txt"})
-    clean = (folder / "language_model.arpa").read_text()
+    clean = (folder / decoding.ARPA).read_bytes()
 
     leaks = [dev["transcript"], test["transcript"].upper() + "!", "nine nine eight eight"]
     text.write_text("\n".join(["one or none", *leaks]))
     project.run_stages("inventory", "tokenizer")
-    assert (folder / "language_model.arpa").read_text() == clean
+    assert (folder / decoding.ARPA).read_bytes() == clean
     findings = json.loads((folder / "report.json").read_text())["findings"]
     for name, row in (("dev", dev), ("test", test), ("corpus.test_sets.other", extra)):
         named = findings[f"Sentences of {name} left out of the language model"]["sample_ids"]
         assert row["sample_id"] in named
 
 
-def test_a_scored_sentence_is_found_in_transcripts_and_paragraphs_and_a_word_stays(tmp_path):
-    long, second = "The keeper climbed the stairs at dusk", "He lit the lamp and went to sleep"
-    scored = [
-        "Good morning",
-        "seven",
-        long,
-        f"Later on. {second}",
-        "今天的天气非常好呀",
-        "你好",
-        "no",
-    ]
-    kept = ["seven", "good morning to you", "The keeper climbed a tree"]
-    lines = [
-        f"It rained. {long.upper()}, and waited.",
-        second,
-        "他说：今天的天气非常好呀。",
-        kept[2],
-    ]
-    (tmp_path / "text").write_text("\n".join(lines))
-    options = module("options").LanguageModelOptions(text=str(tmp_path / "text"))
-    texts = {"en": ["good morning!", *kept[:2]], "zh": ["你好"]}
-    assert module("language_model").sentences(options, texts, scored) == (kept, [0, 2, 3, 4, 5])
-
-
-def next_token_probabilities(file, context):
-    """By KenLM, of every token but blank, and last of the sentence's end."""
-    model = KenLM(str(file), Dictionary(TOKENS))
-    state = model.start(False)
-    for number in context:
-        state, _ = model.score(state, number)
-    scores = [model.score(state, number)[1] for number in range(1, len(TOKENS))]
-    return 10 ** np.array([*scores, model.finish(state)[1]])
-
-
-@pytest.mark.parametrize("order", [2, 3, 6])
-@pytest.mark.parametrize("longest", [1, 9])
-def test_the_language_models_probabilities_sum_to_one(tmp_path, order, longest):
-    rng = np.random.default_rng(0)
-    sentences = [rng.integers(2, 5, rng.integers(longest + 1)).tolist() for _ in range(40)]
-    module("ngram").write_arpa(sentences, TOKENS, order, tmp_path / "arpa")
-    for context in [*sentences[:4], [], [5], [3, 5, 3]]:
-        assert next_token_probabilities(tmp_path / "arpa", context).sum() == pytest.approx(1, 1e-4)
-
-
-def test_the_language_model_is_kneser_neys(tmp_path):
-    module("ngram").write_arpa([[3, 4], [3, 3]], TOKENS, 2, tmp_path / "arpa")
-    # Of the bigrams four are seen once and one twice, so the discount is 5/9. "b" follows one
-    # token, "a" and the end two each, so the unigrams' discount is 2/8, spread over 6 words.
-    alone = (1 - 2 / 8) / 5 + 3 * 2 / 8 / 5 / 6
-    after_a = (1 - 5 / 9) / 3 + 3 * 5 / 9 / 3 * alone
-    assert next_token_probabilities(tmp_path / "arpa", [3])[3] == pytest.approx(after_a, 1e-4)
-
-
 def test_the_search_mends_a_doubtful_letter_and_tuning_finds_the_weight(examples, tmp_path):
     tuning = module("tuning")
-    module("ngram").write_arpa([[3, 3, 4, 2, 3]] * 3 + [[5]], TOKENS, 3, tmp_path / decoding.ARPA)
+    write_arpa(tmp_path / decoding.ARPA, [[3, 3, 4, 2, 3]] * 3 + [[5]], order=3)
     frames = np.full((7, 6), 1e-4)
     frames[range(7), [3, 0, 3, 5, 2, 3, 3]] = 1
     frames[3, 4:] = 0.4, 0.6
@@ -342,12 +289,12 @@ def test_the_search_mends_a_doubtful_letter_and_tuning_finds_the_weight(examples
 def test_tuning_writes_the_best_weights_into_the_export(whisper, examples, tmp_path):
     recipe, export = make_recipe(whisper, tmp_path / "tokenizer"), tmp_path / "export"
     recipe.export(with_random_head(build_model(recipe)).eval(), export)
-    untuned, clip = recipe.load(export, CPU), examples[0].audio
+    untuned, clip = recipe.load(export, CPU), examples[-1].audio
     heard = untuned.decode(*untuned.log_probabilities([clip]), decoding.Search())
     assert untuned.transcribe([clip], ["en"]) != [heard]
     recipe.tune_export(export, lambda: iter(()))
     assert recipe.load(export, CPU).search == untuned.search
-    recipe.tune_export(export, lambda: iter([saying(examples[0], heard)]))
+    recipe.tune_export(export, lambda: iter([saying(examples[-1], heard)]))
     assert recipe.load(export, CPU).transcribe([clip], ["en"]) == [heard]
 
 

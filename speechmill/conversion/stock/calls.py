@@ -8,7 +8,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from speechmill.base.files import read_json
 from speechmill.modeling import exports
 from speechmill.runtimes.converted import Converted
-from speechmill.runtimes.ctc_decoding import read_decoding
+from speechmill.runtimes.ctc_decoding import language_model_in, read_decoding
 
 WHISPER_CODES = {"fil": "tl", "jv": "jw"}  # Where Whisper's code is not the standard one.
 _FOR_EXPORT = {
@@ -75,7 +75,11 @@ def search_of(export: Path, tokens: int) -> dict[str, Any] | None:
     _, search = read_decoding(export)
     if not search.weight:
         return None
-    return {"options": search.flashlight_options(tokens), "blank_penalty": search.blank_penalty}
+    return {
+        "file": language_model_in(export).name,
+        "options": search.flashlight_options(tokens),
+        "blank_penalty": search.blank_penalty,
+    }
 
 
 def _json(file: Path) -> dict[str, Any]:
