@@ -16,6 +16,7 @@ _LONGEST_PAUSE_S, _MARGIN_S = 3.0, 0.5
 _UNJUDGED_S = 2.0
 # Speech is raised to this level, or to this share of the piece's loudest speech if that is more.
 _LEAST_RMS, _LEAST_SHARE = 0.05, 0.3
+_WORD_S, _SURE_OF_WORD = 1.0, 0.8
 _PAUSE_FRAMES = (3, 11, 31)  # A pause scores for each of these lengths that it fills.
 
 
@@ -114,7 +115,12 @@ def pieces_with_speech(
         if (stop - start) * FRAME_S > _LONGEST_PAUSE_S:
             kept[start and start + margin : stop - margin * (stop < len(kept))] = False
     stretches = (whole.part(start, stop) for start, stop in runs(kept))
-    return [part for one in stretches for part in _fitting(one, longest_s) if part.speech.any()]
+    return [part for one in stretches for part in _fitting(one, longest_s) if _is_spoken(part)]
+
+
+def _is_spoken(piece: Piece) -> bool:
+    """The detector takes some barks and knocks for a word, but it is not sure of them."""
+    return piece.speech_s > _WORD_S or piece.probabilities.max(initial=0) > _SURE_OF_WORD
 
 
 def _fitting(stretch: Piece, longest_s: float) -> Iterator[Piece]:
