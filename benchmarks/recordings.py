@@ -7,6 +7,7 @@ with pauses, noise or music between them. `--peer` is the Whisper that faster-wh
 
 import argparse
 import csv
+import os
 import tempfile
 from collections.abc import Callable
 from functools import cache, partial
@@ -70,7 +71,9 @@ def join(clips: list[Clip], noises: list[np.ndarray], random: np.random.Generato
 def faster_whisper(folder: Path, **options: Any) -> Callable[[list[Path]], list[str]]:
     from faster_whisper import BatchedInferencePipeline, WhisperModel
 
-    pipeline = BatchedInferencePipeline(WhisperModel(str(folder), "cpu", compute_type="float32"))
+    threads = int(os.environ.get("OMP_NUM_THREADS", 0))
+    model = WhisperModel(str(folder), "cpu", compute_type="float32", cpu_threads=threads)
+    pipeline = BatchedInferencePipeline(model)
 
     def text(path: Path) -> str:
         segments, _ = pipeline.transcribe(str(path), language="en", vad_filter=True, **options)
@@ -131,7 +134,9 @@ def measure(transcribe: Callable[[Any], list[str]], audio: Any, texts: list[str]
     """Loading the model is not timed. Reading the files and detecting the speech are."""
     found: list[str] = []
     seconds = cpu_seconds(lambda: found.extend(transcribe(audio)), repeats=1)
-    return [f"{score(texts, found, 'en').wer:.1%}", f"{seconds:.1f}"]
+    figures = [f"{score(texts, found, 'en').wer:.1%}", f"{seconds:.1f}"]
+    print(*figures, flush=True)
+    return figures
 
 
 if __name__ == "__main__":

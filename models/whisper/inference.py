@@ -12,6 +12,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration, WhisperTokenizer
+from transformers.modeling_outputs import BaseModelOutput
 
 from speechmill.evaluation.transcriber import EncodedClips, EncodingTranscriber, Likelihood
 from speechmill.modeling import exports
@@ -63,7 +64,10 @@ class WhisperTranscriber(EncodingTranscriber):
         clips, device = [log_mel(self._extractor, wave) for wave in waveforms], self._asr.device
         mel = fill_window(self._extractor, clips).to(device)
         frames = torch.tensor([len(clip) for clip in clips], device=device)
-        return _Clips(self, self._asr.model.encoder(mel.transpose(1, 2)), frames)
+        # On a CPU, one clip at a time is faster, since its states stay in the cache.
+        parts = mel.transpose(1, 2).split(1 if device.type == "cpu" else len(mel))
+        states = torch.cat([self._asr.model.encoder(part).last_hidden_state for part in parts])
+        return _Clips(self, BaseModelOutput(last_hidden_state=states), frames)
 
 
 @dataclass(frozen=True)
