@@ -122,11 +122,9 @@ def main() -> None:
             "faster-whisper, greedy": (lambda: faster_whisper(converted(), beam_size=1), long),
             "faster-whisper, its default 5 beams": (lambda: faster_whisper(converted()), long),
         }
-        rows = [
-            (name, *measure(opened(), *given))
-            for number, (name, (opened, given)) in enumerate(sides.items())
-            if number in (args.rows or [number])
-        ]
+        listed = [*sides.items()]
+        chosen = [listed[number] for number in args.rows or range(len(listed))]
+        rows = [(name, *measure(opened(), *given)) for name, (opened, given) in chosen]
     print_table(["Input", "WER", "CPU seconds"], rows)
 
 
