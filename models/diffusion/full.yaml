@@ -2,6 +2,8 @@
 # There is no upstream model: the depth, width, batch and schedule follow F5-TTS's base model, a
 # flow model over the same Vocos frames, and the rest is untuned.
 model:
+  aligned: true
+  max_speakers: 4096
   vocoder: charactr/vocos-mel-24khz
 tokenizer:
   vocab_size: 1        # Characters alone.
@@ -30,5 +32,7 @@ train:
   evaluate_every: 5%
   milestone_every: 25%
 evaluate:
+  steps: 16
+  guidance: 0.7
   dev_prompts: 240
   max_samples: 2400

@@ -1,10 +1,12 @@
-"""The transformer layers of the flow model and of its built-in text encoder."""
+"""The layers of the flow model and of its text encoders."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from speechmill.audio.features import length_mask
 
 from .options import Options
 
@@ -60,7 +62,7 @@ class Attention(nn.Module):
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
-def _feed_forward(options: Options) -> nn.Module:
+def feed_forward(options: Options) -> nn.Module:
     width, inner = options.width, options.feed_forward
     return nn.Sequential(nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width))
 
@@ -70,35 +72,46 @@ def normed(states: Tensor, shift: Tensor | None = None, scale: Tensor | None = N
     return states if shift is None or scale is None else torch.addcmul(shift, states, 1 + scale)
 
 
-class TextLayer(nn.Module):
-    def __init__(self, options: Options, dropout: float) -> None:
+class Layer(nn.Module):
+    """Attention, if the options ask for it, then a ConvNeXt block.
+
+    In a `timed` one, `modulation` [batch, 2 x width] shifts and scales the block's norm.
+    """
+
+    def __init__(
+        self, options: Options, kernel: int, dropout: float = 0.0, *, timed: bool = False
+    ) -> None:
         super().__init__()
-        self.attention, self.feed_forward = Attention(options), _feed_forward(options)
-        self.dropout = nn.Dropout(dropout)
+        width = options.width
+        self.attention = Attention(options) if options.attention else None
+        # In two dimensions, a CPU takes the states as they lie in memory.
+        self.neighbours = nn.Conv2d(width, width, (1, kernel), 1, (0, kernel // 2), groups=width)
+        self.feed_forward, self.dropout = feed_forward(options), nn.Dropout(dropout)
+        self.modulation = nn.Parameter(torch.zeros(2 * width)) if timed else None
 
-    def forward(self, text: Tensor, places: Places) -> Tensor:
-        states, at = normed(text), places.absolute
-        text = text + self.dropout(self.attention(states, at, states, at, places.mask))
-        return text + self.dropout(self.feed_forward(normed(text)))
+    def forward(self, states: Tensor, places: Places, modulation: Tensor | None = None) -> Tensor:
+        if self.attention:
+            inner, at = normed(states), places.absolute
+            states = states + self.dropout(self.attention(inner, at, inner, at, places.mask))
+        mixed = self.neighbours((states * places.mask[:, 0].mT).mT[:, :, None])[:, :, 0].mT
+        parts: tuple[Tensor, ...] = ()
+        if modulation is not None and self.modulation is not None:
+            parts = (modulation + self.modulation)[:, None].chunk(2, dim=-1)
+        return states + self.dropout(self.feed_forward(normed(mixed, *parts)))
 
 
-class FlowLayer(nn.Module):
-    """With adaptive layer norm: `modulation` [batch, 6 x width] shifts, scales and gates."""
-
-    def __init__(self, options: Options, dropout: float) -> None:
+class PretrainedEncoder(nn.Module):
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        self.attention, self.reading = Attention(options), Attention(options)
-        self.feed_forward, self.dropout = _feed_forward(options), nn.Dropout(dropout)
-        self.modulation = nn.Parameter(torch.zeros(6 * options.width))
+        if getattr(model, "pooler", None):
+            model.pooler = None  # Unused, so it would get no gradient.
+        self.model, self.width = model, model.config.hidden_size
 
-    def forward(
-        self, frames: Tensor, places: Places, text: Tensor, read: Places, modulation: Tensor
-    ) -> Tensor:
-        parts = (modulation + self.modulation)[:, None].chunk(6, dim=-1)
-        states, at = normed(frames, *parts[:2]), places.absolute
-        frames = frames + parts[2] * self.dropout(
-            self.attention(states, at, states, at, places.mask)
-        )
-        found = self.reading(normed(frames), places.relative, text, read.relative, read.mask)
-        frames = frames + self.dropout(found)
-        return frames + parts[5] * self.dropout(self.feed_forward(normed(frames, *parts[3:5])))
+    @property
+    def layers(self) -> nn.ModuleList:
+        stacks = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
+        return stacks[0] if stacks else nn.ModuleList()
+
+    def forward(self, tokens: Tensor, lengths: Tensor) -> Tensor:
+        mask = length_mask(lengths, tokens.shape[1])
+        return self.model(input_ids=tokens, attention_mask=mask).last_hidden_state

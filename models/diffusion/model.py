@@ -1,143 +1,236 @@
-"""A transformer that predicts the velocity from noise to a mel spectrogram, given a text."""
+"""Symbols get durations, their frames get a pitch and a blurred outline, and a flow sharpens it."""
 
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from speechmill.audio.features import length_mask
+from speechmill.audio.spectrogram import Mel
 
-from .layers import FlowLayer, Places, TextLayer, normed, sinusoid_angles
+from .alignment import align
+from .layers import Attention, Layer, Places, PretrainedEncoder, normed
 from .options import Options
+from .pitch import HIGHEST_HZ, LOWEST_HZ, MIDDLE_HZ, SPREAD
 
-_NEIGHBOURS = 7
+_RESIDUAL = 0.3  # About how far a normalised frame lies from the flow's estimate of it.
+_NEAR_AN_END = 12  # Symbols, over which a sentence's first rise and last fall spread.
+TYPICAL_SYMBOL_S = 0.06
+EDGES = 2  # The model's own symbols, for the quiet before a sentence and after it.
+_TIME_WAVES, _COMBS = 8, 700
+_PITCH_RANGE = [math.log(hz / MIDDLE_HZ) / SPREAD for hz in (LOWEST_HZ, HIGHEST_HZ)]
 
 
 class Text(NamedTuple):
-    states: Tensor  # [batch, tokens, width]
-    lengths: Tensor
+    states: Tensor  # [batch, symbols, width]
+    means: Tensor  # [batch, symbols, bins]: each symbol's average frame, for the alignment.
+    log_durations: Tensor  # [batch, symbols], in frames.
 
 
-class TextEncoder(nn.Module):
-    """The built-in one. Its tokens are characters, or the bytes of one that training never saw."""
+class Frames(NamedTuple):
+    states: Tensor  # [batch, frames, width]
+    outline: Tensor  # [batch, frames, bins]
+    pitch: Tensor  # [batch, frames, 2]: the pitch, and the logit of being voiced.
 
-    def __init__(self, options: Options, vocabulary: int, dropout: float) -> None:
+
+def with_edges(symbols: Tensor) -> Tensor:
+    """From the front end's numbers to the model's."""
+    return F.pad(F.pad(symbols + EDGES, (1, 0), value=0), (0, 1), value=1)
+
+
+def _zeroed(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.weight), nn.init.zeros_(layer.bias)
+    return layer
+
+
+def _harmonic_combs(mel: Mel) -> np.ndarray:
+    """[pitches, bins]: the ripple that a pitch's harmonics leave in a log mel frame."""
+    pitches = np.geomspace(LOWEST_HZ, HIGHEST_HZ, _COMBS)[:, None]
+    hz, filters = np.fft.rfftfreq(mel.n_fft, 1 / mel.sample_rate), mel.filters.numpy()
+    lobe_hz = 0.85 * hz[1]  # Of a Hann window, taken for a Gaussian.
+    off_hz = hz - (hz / pitches).round().clip(min=1) * pitches
+    combs = np.exp(-((off_hz / lobe_hz) ** 2) / 2) * pitches / (math.sqrt(2 * math.pi) * lobe_hz)
+    return np.log(combs @ (filters / filters.sum(0).clip(min=1e-9)) + 0.15)
+
+
+def _take(values: Tensor, places: Tensor) -> Tensor:
+    """From [batch, items, width], at `places` [batch, others]."""
+    return values.gather(1, places[..., None].expand(-1, -1, values.shape[2]))
+
+
+class Durations(nn.Module):
+    def __init__(self, options: Options, dropout: float, typical: float) -> None:
         super().__init__()
-        self.width, self.head_width = options.width, options.width // options.heads
-        self.embedding = nn.Embedding(vocabulary, options.width)
-        self.layers = nn.ModuleList(TextLayer(options, dropout) for _ in range(options.text_layers))
+        narrow = options.model_copy(update={"feed_forward": options.width, "attention": False})
+        self.layer, self.out = Layer(narrow, 5, dropout), nn.Linear(options.width, 1)
+        nn.init.constant_(self.out.bias, math.log(typical))
 
-    def forward(self, tokens: Tensor, lengths: Tensor) -> Tensor:
-        places, text = Places.of(lengths, tokens.shape[1], self.head_width), self.embedding(tokens)
-        for layer in self.layers:
-            text = layer(text, places)
-        return text
+    def forward(self, states: Tensor, places: Places) -> Tensor:
+        return self.out(normed(self.layer(states, places)))[..., 0].float()
 
 
-class PretrainedEncoder(nn.Module):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        if getattr(model, "pooler", None):
-            model.pooler = None  # Unused, so it would get no gradient.
-        self.model, self.width = model, model.config.hidden_size
+class AlignedFlow(nn.Module):
+    combs: Tensor
 
-    @property
-    def layers(self) -> nn.ModuleList:
-        stacks = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
-        return stacks[0] if stacks else nn.ModuleList()
-
-    def forward(self, tokens: Tensor, lengths: Tensor) -> Tensor:
-        mask = length_mask(lengths, tokens.shape[1])
-        return self.model(input_ids=tokens, attention_mask=mask).last_hidden_state
-
-
-class Flow(nn.Module):
     def __init__(
         self,
         options: Options,
-        encoder: TextEncoder | PretrainedEncoder,
+        encoder: PretrainedEncoder | None,
+        mel: Mel,
         *,
-        bins: int,
+        symbols: int,
         languages: int,
         dropout: float,
     ) -> None:
         super().__init__()
-        width, self.head_width = options.width, options.width // options.heads
+        width, bins, self._head_width = options.width, mel.bins, options.width // options.heads
         self.encoder = encoder
-        self.text_in = nn.Linear(encoder.width, width)
+        if encoder:
+            self.text_in, self.reading = nn.Linear(encoder.width, width), Attention(options)
+        self.symbol = nn.Embedding(EDGES + symbols, width)
         self.language = nn.Embedding(languages, width)
-        self.no_text = nn.Parameter(torch.randn(width))
-        self.duration = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1))
-        self.time = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
-        self.gist = nn.Linear(width, width)
-        self.modulation = nn.Linear(width, 8 * width)
-        self.mel_in = nn.Linear(bins, width)
-        self.neighbours = nn.Conv1d(width, width, _NEIGHBOURS, padding="same", groups=width)
-        self.layers = nn.ModuleList(FlowLayer(options, dropout) for _ in range(options.layers))
-        self.mel_out = nn.Linear(width, bins)
-        nn.init.normal_(self.language.weight, std=0.1)
-
-    def read(self, tokens: Tensor, lengths: Tensor, languages: Tensor) -> Text:
-        states = self.text_in(normed(self.encoder(tokens, lengths)))
-        return Text(normed(states + self.language(languages)[:, None]), lengths)
-
-    def withhold(self, text: Text, which: Tensor) -> Text:
-        states = torch.where(which[:, None, None], self.no_text, text.states)
-        return Text(states, text.lengths.masked_fill(which, 1))
-
-    def log_frames(self, text: Text) -> Tensor:
-        """[batch]. A text's duration is the sum of its tokens', so it grows with longer ones."""
-        each = self.duration(text.states)[..., 0].float()
-        return each.masked_fill(~length_mask(text.lengths, each.shape[1]), -torch.inf).logsumexp(1)
-
-    def velocity(self, mel: Tensor, frames: Tensor, time: Tensor, text: Text) -> Tensor:
-        """`mel` is [batch, frames, bins] at `time`, which runs from 0 for noise to 1 for speech."""
-        places = Places.of(frames, mel.shape[1], self.head_width)
-        read = Places.of(text.lengths, text.states.shape[1], self.head_width)
-        gist = (text.states * read.mask[:, 0, 0, :, None]).sum(1) / text.lengths[:, None]
-        width = gist.shape[1]
-        angles = sinusoid_angles(100 * time, width // 2)
-        condition = self.time(torch.cat([angles.sin(), angles.cos()], -1)) + self.gist(gist)
-        modulation, last = self.modulation(F.silu(condition)).split([6 * width, 2 * width], -1)
-        states = self.mel_in(mel) * places.mask[:, 0, 0, :, None]
-        states = states + F.gelu(self.neighbours(states.transpose(1, 2))).transpose(1, 2)
-        progress = places.relative[:, 0]
-        states = states + F.pad(
-            torch.cat([progress.sin(), progress.cos()], -1), (0, width - self.head_width)
+        # A row that no speaker has trained is zero, so a warm start can give it to a new one.
+        self.speaker = nn.Embedding(options.max_speakers + 1, width)
+        nn.init.zeros_(self.speaker.weight), nn.init.normal_(self.language.weight, std=0.1)
+        self.text_layers = nn.ModuleList(
+            Layer(options, 5, dropout) for _ in range(options.text_layers)
         )
+        self.mean, self.near_ends = _zeroed(width, bins), nn.Linear(2, width)
+        self.duration = Durations(options, dropout, TYPICAL_SYMBOL_S * mel.sample_rate / mel.hop)
+
+        self.timing = nn.Linear(3, width)
+        self.frame_layers = nn.ModuleList(Layer(options, 9) for _ in range(options.frame_layers))
+        self.frame_out = nn.Linear(width, bins + 2)
+
+        self.no_text = nn.Parameter(torch.zeros(width))
+        self.mel_in, self.mel_out = nn.Linear(2 * bins + 2, width), _zeroed(width, 2 * bins)
+        self.time = nn.Linear(2 * _TIME_WAVES, width)
+        self.modulation = nn.Linear(width, 2 * width)
+        self.layers = nn.ModuleList(Layer(options, 7, timed=True) for _ in range(options.layers))
+        combs = torch.tensor(_harmonic_combs(mel), dtype=torch.float32)
+        self.register_buffer("combs", combs, persistent=False)
+
+    def read(
+        self,
+        symbols: Tensor,
+        lengths: Tensor,
+        languages: Tensor,
+        speakers: Tensor,
+        tokens: Tensor | None = None,
+        token_lengths: Tensor | None = None,
+    ) -> Text:
+        """The tokens are the pretrained encoder's. They last too long to align, so the symbols
+        attend to them."""
+        places = Places.of(lengths, symbols.shape[1], self._head_width)
+        states = self.symbol(symbols) + self.language(languages)[:, None]
+        if self.encoder and tokens is not None and token_lengths is not None:
+            words = self.text_in(normed(self.encoder(tokens, token_lengths)))
+            among = Places.of(token_lengths, tokens.shape[1], self._head_width)
+            found = self.reading(normed(states), places.relative, words, among.relative, among.mask)
+            states = states + found
+        for layer in self.text_layers:
+            states = layer(states, places)
+        states = normed(states) + self.speaker(speakers)[:, None]
+        means, index = self.mean(states), torch.arange(symbols.shape[1], device=symbols.device)
+        to_ends = torch.stack([index.expand_as(symbols), (lengths[:, None] - 1 - index).abs()], 2)
+        states = states + self.near_ends((-to_ends / _NEAR_AN_END).exp())
+        return Text(states, means, self.duration(states.detach(), places))
+
+    def spread(self, states: Tensor, durations: Tensor, owners: Tensor, speakers: Tensor) -> Frames:
+        """`owners` [batch, frames] has the place of each frame's symbol."""
+        places = Places.of(durations.sum(1), owners.shape[1], self._head_width)
+        spans = durations.gather(1, owners).clamp(min=1).float()
+        index = torch.arange(owners.shape[1], device=owners.device)
+        left = math.pi * (durations.cumsum(1).gather(1, owners) - index - 0.5) / spans
+        timing = self.timing(torch.stack([left.cos(), left.sin(), spans.log() - 1], 2))
+        states = _take(states, owners) + timing
+        for layer in self.frame_layers:
+            states = layer(states, places)
+        states = normed(states) + self.speaker(speakers)[:, None]
+        found = self.frame_out(states).float()
+        return Frames(states, found[..., :-2], found[..., -2:])
+
+    def velocity(
+        self,
+        mel: Tensor,  # [batch, frames, bins], at `time`.
+        time: Tensor,  # [batch], as are the last three. It runs from 0 for noise to 1 for speech.
+        given: Frames,  # With the share of each frame that is voiced, and not its logit.
+        frames: Tensor,
+        speakers: Tensor,
+        withheld: Tensor,
+    ) -> Tensor:
+        places = Places.of(frames, mel.shape[1], self._head_width)
+        speaker, withheld = self.speaker(speakers), withheld[:, None, None]
+        states = torch.where(withheld, self.no_text + speaker[:, None], given.states)
+        outline = given.outline.masked_fill(withheld, 0)
+        lowest, highest = _PITCH_RANGE
+        rows = ((given.pitch[..., 0] - lowest) / (highest - lowest) * (_COMBS - 1)).round().long()
+        comb = self.combs[rows.clamp(0, _COMBS - 1)] * given.pitch[..., 1:]
+
+        angles = 1.5 * time[:, None] * torch.arange(1, _TIME_WAVES + 1, device=time.device)
+        moment = self.time(torch.cat([angles.sin(), angles.cos()], 1))
+        modulation = self.modulation(F.silu(moment + speaker))
+        time = time[:, None, None]
+        variance = (time * _RESIDUAL) ** 2 + (1 - time) ** 2
+        news = (mel - time * outline) * time / variance.sqrt()
+        states = states + self.mel_in(torch.cat([news, comb, given.pitch], 2))
         for layer in self.layers:
-            states = layer(states, places, text.states, read, modulation)
-        return self.mel_out(normed(states, *last[:, None].chunk(2, dim=-1)))
+            states = layer(states, places, modulation)
+        change, ripple = self.mel_out(normed(states)).float().chunk(2, dim=2)
+        # This is the exact velocity if speech is Gaussian around the estimate. So the layers
+        # never have to carry the noise through, which would take most of a narrow model's width.
+        estimate = outline + change + ripple * comb
+        return ((1 - time) * estimate - (1 - time - time * _RESIDUAL**2) * mel) / variance
 
     def forward(
         self,
         mel: Tensor,  # [batch, frames, bins], normalised.
-        noise: Tensor,  # The same.
+        pitch: Tensor,  # [batch, frames, 2]
+        progress: Tensor,  # [batch, frames]
+        noise: Tensor,  # [batch, cropped frames, bins]: the flow learns from a part of each clip.
+        symbols: Tensor,  # [batch, symbols]
         frames: Tensor,  # [batch], as are the rest but `tokens`.
-        time: Tensor,
-        tokens: Tensor,  # [batch, tokens]
         lengths: Tensor,
+        crop_starts: Tensor,
+        crop_frames: Tensor,
+        time: Tensor,
         languages: Tensor,
+        speakers: Tensor,
         withheld: Tensor,
         timed: Tensor,  # False for silence, whose length no text explains.
+        usable: Tensor,  # False for a clip with fewer frames than symbols.
+        **tokens: Tensor,
     ) -> dict[str, Tensor]:
-        text = self.read(tokens, lengths, languages)
-        noisy = torch.lerp(noise, mel, time[:, None, None])
-        velocity = self.velocity(noisy, frames, time, self.withhold(text, withheld)).float()
-        errors = (velocity - (mel - noise)).square().mean(2) * length_mask(frames, mel.shape[1])
-        misses = (self.log_frames(text) - frames.log()).abs()
-        return {"flow": errors.sum(), "duration": (misses * timed).sum()}
+        text = self.read(symbols, lengths, languages, speakers, **tokens)
+        durations = align(text.means, lengths, mel, frames, progress)
+        index = torch.arange(mel.shape[1], device=mel.device).repeat(len(mel), 1)
+        owners = torch.searchsorted(durations.cumsum(1), index, right=True)
+        owners = owners.clamp(max=symbols.shape[1] - 1)
+        found = self.spread(text.states, durations, owners, speakers)
 
-    def sample(self, text: Text, frames: int, steps: int, guidance: float) -> Tensor:
-        """[frames, bins] for one text, by Euler's method."""
-        device = text.states.device
-        pair = Text(text.states.repeat(2, 1, 1), text.lengths.repeat(2))
-        pair = self.withhold(pair, torch.tensor([False, True], device=device))
-        mel = torch.randn(frames, self.mel_in.in_features).to(device)
-        lengths = torch.full((2,), frames, device=device)
-        for step in range(steps):
-            time = torch.full((2,), step / steps, device=device)
-            told, free = self.velocity(mel.expand(2, -1, -1), lengths, time, pair).float()
-            mel = mel + (told + guidance * (told - free)) / steps
-        return mel
+        crop = (crop_starts[:, None] + index[:, : noise.shape[1]]).clamp(max=mel.shape[1] - 1)
+        given = Frames(*(_take(x, crop) for x in (found.states, found.outline.detach(), pitch)))
+        speech = _take(mel, crop)
+        noisy = torch.lerp(noise, speech, time[:, None, None])
+        velocity = self.velocity(noisy, time, given, crop_frames, speakers, withheld)
+
+        def total(errors: Tensor, counts: Tensor) -> Tensor:
+            return (errors * length_mask(counts * usable, errors.shape[1])).sum()
+
+        voicing = F.binary_cross_entropy_with_logits(
+            found.pitch[..., 1], pitch[..., 1], reduction="none"
+        )
+        # A gamma deviance is least at the mean duration. A squared error of logs is least at the
+        # geometric mean, which would hurry the speech.
+        misses = durations.clamp(min=1).log() - text.log_durations
+        return {
+            "flow": total((velocity - (speech - noise)).square().mean(2), crop_frames),
+            "alignment": total((_take(text.means, owners) - mel).square().mean(2), frames),
+            "outline": total((found.outline - mel).abs().mean(2), frames),
+            "pitch": total((found.pitch[..., 0] - pitch[..., 0]).abs() + voicing, frames),
+            "duration": total(misses.exp() - misses - 1, lengths * timed),
+        }

@@ -12,26 +12,32 @@ import torch
 from safetensors.torch import save_model
 from tokenizers import Tokenizer, processors
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForTextEncoding, AutoTokenizer
 
-from speechmill.audio.spectrogram import Mel, at_full_scale
+from speechmill.audio.spectrogram import Mel
 from speechmill.base.errors import UserError
 from speechmill.base.files import write_json
+from speechmill.corpus.speakers import Speakers
+from speechmill.corpus.store import Corpus
 from speechmill.modeling.pretrained import fetch_pretrained, read_pretrained
 from speechmill.modeling.recipe import require_attention
 from speechmill.modeling.weights import load_weights
 from speechmill.recipe import Batch, Example, Measure, ModelSettings, Texts
 from speechmill.synthesis import Speaker, TextCoverage, TextToSpeech
+from speechmill.text.front_end import FrontEnd
 from speechmill.text.tokenizers import control_id, load_tokenizer, train_bpe
 
 from . import sound
-from .inference import CONFIG, ENCODER, VOCODER, WEIGHTS, FlowSpeaker, open_export
-from .model import Flow, PretrainedEncoder, TextEncoder
+from .examples import AlignedExamples, too_short
+from .inference import CONFIG, ENCODER, VOCODER, WEIGHTS, Flow, build_flow, open_export, speaker_of
+from .layers import PretrainedEncoder
 from .options import DOWNLOADS, MODEL_TYPE, Options
+from .unaligned import UnalignedExamples
 from .vocos import Vocos
 
 _END = "<|end|>"
+_PITCH_WEIGHT = 0.15
+_TOO_SHORT = "Clips too short for their text, from which nothing is learnt"
 
 
 def _fetch(options: Options, key: str) -> Path:
@@ -46,16 +52,15 @@ def _not_an_encoder(options: Options) -> UserError:
 
 
 class Diffusion(TextToSpeech):
-    lora_targets = r"layers\..*\.(query|key|value|out|feed_forward\.[02])"
+    lora_targets = r"(text_|frame_)?layers\..*\.(query|key|value|out|feed_forward\.[02])"
 
     def __init__(self, settings: ModelSettings, tokenizer: Path) -> None:
         super().__init__(settings, tokenizer)
-        self._options = Options.model_validate(settings.model)
+        self._options = options = Options.model_validate(settings.model)
         self._folder = tokenizer
-        self._tokenizer = load_tokenizer(tokenizer)
-        self._languages = TextCoverage.load(tokenizer).languages
-        self._sound = sound.Sound.load(tokenizer)
-        self.sample_rate = self._sound.mel.sample_rate
+        kind = AlignedExamples if options.aligned else UnalignedExamples
+        self._examples = kind(options, tokenizer)
+        self.sample_rate = sound.Sound.load(tokenizer).mel.sample_rate
 
     @classmethod
     def write_tokenizer(cls, settings: ModelSettings, texts: Texts, out: Path) -> Measure:
@@ -80,6 +85,9 @@ class Diffusion(TextToSpeech):
         if not (around := len(load_tokenizer(out).encode("").ids)):
             raise _not_an_encoder(options)
         TextCoverage.of(texts).save(out)
+        if options.aligned:
+            own = options.pronunciations
+            FrontEnd.fit(texts, phonemes=options.phonemes, pronunciations=own).save(out)
         return Measure(around, 0.0, options.max_text_tokens, options.max_seconds)
 
     @classmethod
@@ -93,46 +101,30 @@ class Diffusion(TextToSpeech):
             mel = Mel.for_griffin_lim(options.sample_rate, options.frame_rate, options.mel_bins)
         sound.Sound.fit(mel, (example.audio for example in read(mel.sample_rate))).save(out)
 
+    @classmethod
+    def study_corpus(cls, settings: ModelSettings, corpus: Corpus, out: Path) -> None:
+        if (options := Options.model_validate(settings.model)).aligned:
+            released = Speakers.load(out) if (out / Speakers.FILE).exists() else Speakers()
+            released.with_those_of(corpus, options.max_speakers).save(out)
+
+    @classmethod
+    def review_corpus(
+        cls, settings: ModelSettings, corpus: Corpus, texts: Texts, tokenizer: Path
+    ) -> Iterator[tuple[str, str]]:
+        if Options.model_validate(settings.model).aligned:
+            yield from ((_TOO_SHORT, name) for name in too_short(corpus, tokenizer))
+
     def features(self, waveform: np.ndarray) -> np.ndarray:
-        return self._sound.mel.of(at_full_scale(waveform)).half().numpy()
+        return self._examples.features(waveform)
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
-        rows = [self._draw(example, rng) for example in examples]
-        columns = {name: [row[name] for row in rows] for name in rows[0]}
-        tensors = {
-            name: pad_sequence(column, True) if torch.is_tensor(column[0]) else torch.tensor(column)
-            for name, column in columns.items()
-        }
-        return Batch(tensors, {"flow": sum(columns["frames"]), "duration": sum(columns["timed"])})
-
-    def _draw(self, example: Example, rng: np.random.Generator) -> dict[str, Any]:
-        audio, text = example.audio, example.utterance.transcript
-        mel = torch.from_numpy(audio if audio.ndim == 2 else self.features(audio)).float()
-        if silent := rng.random() < self._options.silence:
-            mel, text = torch.full_like(mel, math.log(self._sound.mel.floor)), ""
-        ids = self._tokenizer.encode(text).ids
-        return {
-            "mel": self._sound.normalise(mel),
-            "noise": torch.from_numpy(rng.standard_normal(mel.shape, np.float32)),
-            "frames": len(mel),
-            "time": rng.random(),
-            "tokens": torch.tensor(ids),
-            "lengths": len(ids),
-            "languages": self._languages.index(example.utterance.language),
-            "withheld": rng.random() < self._options.text_dropout,
-            "timed": not silent,
-        }
+        return self._examples.collate(examples, rng)
 
     def build(self) -> Flow:
-        options, train = self._options, self.settings.train
         require_attention(self.settings, "sdpa")
-        encoder: PretrainedEncoder | TextEncoder
-        if options.text_encoder:
-            encoder = PretrainedEncoder(self._pretrained_encoder())
-        else:
-            encoder = TextEncoder(options, self._tokenizer.get_vocab_size(), train.dropout or 0.0)
-        shape = {"bins": self._sound.mel.bins, "languages": len(self._languages)}
-        return Flow(options, encoder, **shape, dropout=train.dropout or 0.0)
+        options, dropout = self._options, self.settings.train.dropout or 0.0
+        encoder = PretrainedEncoder(self._pretrained_encoder()) if options.text_encoder else None
+        return build_flow(options, self._folder, encoder, dropout)
 
     def _pretrained_encoder(self) -> nn.Module:
         folder = _fetch(self._options, "text_encoder")
@@ -146,26 +138,28 @@ class Diffusion(TextToSpeech):
         return model
 
     def loss_weights(self, step: int) -> Mapping[str, float]:
-        return {"duration": self._options.duration_weight}
+        return {"duration": self._options.duration_weight, "pitch": _PITCH_WEIGHT}
 
     def groups(self, model: Any) -> Mapping[str, Sequence[nn.Module]]:
+        reader = [*model.encoder.layers, model.encoder] if model.encoder else [*model.text_layers]
         return {
-            "text_encoder": [*model.encoder.layers, model.encoder],
+            "text_encoder": reader,
             "duration": [model.duration],
-            "flow": [*model.layers, model],
+            "flow": [*self.blocks(model), model]
+            if self._options.aligned
+            else [*model.layers, model],
         }
 
     def blocks(self, model: Any) -> Sequence[nn.Module]:
-        return [*model.encoder.layers, *model.layers]
+        own = [*model.text_layers, *model.frame_layers] if self._options.aligned else []
+        return [*(model.encoder.layers if model.encoder else []), *own, *model.layers]
 
     def _vocoder(self) -> Vocos | None:
         return Vocos(_fetch(self._options, "vocoder")) if self._options.vocoder else None
 
     def speaker(self, model: Any) -> Speaker:
-        if vocoder := self._vocoder():
-            vocoder.to(model.no_text.device)
-        known = self._tokenizer, self._languages, self._sound
-        return FlowSpeaker(model, self._options, *known, vocoder, self.sample_rate)
+        sampling = self.settings.evaluate.sampling()
+        return speaker_of(model, self._options, self._folder, self._vocoder(), sampling)
 
     def export(self, model: Any, out: Path) -> None:
         options = self._options.model_dump()
@@ -175,11 +169,16 @@ class Diffusion(TextToSpeech):
         if vocoder := self._vocoder():
             vocoder.export(out / VOCODER)
             options["vocoder"] = VOCODER
-        write_json(
-            out / CONFIG, {"format_version": 1, "model_type": MODEL_TYPE, "options": options}
-        )
+        config = {"format_version": 1, "model_type": MODEL_TYPE, "options": options}
+        files = [TextCoverage.FILE, sound.FILE]
+        if self._options.aligned:
+            config["sampling"] = self.settings.evaluate.model_dump(include={"steps", "guidance"})
+            files += [*FrontEnd.FILES, Speakers.FILE]
+        if self._options.text_encoder or not self._options.aligned:
+            files.append("tokenizer.json")
+        write_json(out / CONFIG, config)
         save_model(model, str(out / WEIGHTS))
-        for file in ("tokenizer.json", TextCoverage.FILE, sound.FILE):
+        for file in files:
             shutil.copyfile(self._folder / file, out / file)
 
     @classmethod

@@ -1,30 +1,40 @@
-# Small enough to learn a small vocabulary from nothing on a CPU. The entry must name evaluate.asr.
+# Learns a voice from an hour of speech, from nothing, on a CPU. The entry must name evaluate.asr.
 model:
+  aligned: true
+  attention: false     # Convolutions learn sooner, and take sentences longer than any they have seen.
+  text_layers: 3
+  frame_layers: 3
   layers: 3
-  text_layers: 1
   width: 128
   heads: 4
-  feed_forward: 256
-  frame_rate: 50
-  mel_bins: 48
-  max_text_tokens: 256
+  feed_forward: 320
+  flow_share: 0.35
+  silence: 0
+  sample_rate: 24000
+  frame_rate: 60
 tokenizer:
   vocab_size: 1        # Characters alone.
 features:
   precompute: true
 batch:
-  looseness: 0.3
-  max_seconds: 8
+  looseness: 0.1
+  max_seconds: 12
 train:
-  steps: 1200
+  steps: 3600
+  max_epochs: 80       # Shortens the run below about a quarter of an hour of speech.
   micro_batches: 2
   optimizer: muon
-  learning_rate: 3.0e-3
-  warmup_ratio: 0.03
+  learning_rate: 1.0e-2
+  schedule: linear
+  warmup_ratio: 0.02
   betas: [0.9, 0.98]
-  ema_decay: 0.99
+  weight_decay: 0.05
+  dropout: 0.1
+  evaluate_every: 50%
+  export: last
 evaluate:
-  steps: 16
-  dev_prompts: 32
+  steps: 8
+  guidance: 0.7
+  dev_prompts: 16
   max_samples: 200
   withhold_text: true

@@ -16,6 +16,8 @@ from speechmill.audio.spectrogram import Mel
 from speechmill.base.errors import UserError
 from speechmill.params.entry import read_yaml
 
+from .stft import Stft
+
 _CONFIG, _RELEASED, _EXPORTED = "config.yaml", "pytorch_model.bin", "model.safetensors"
 _CLASSES = {
     "feature_extractor": "MelSpectrogramFeatures",
@@ -69,14 +71,14 @@ class Vocos(nn.Module):
             raise ValueError
         rate, size, hop = (features[key] for key in ("sample_rate", "n_fft", "hop_length"))
         self.mel = Mel(rate, size, hop, features["n_mels"], floor=1e-5)
-        self._n_fft, self._hop, width = head["n_fft"], head["hop_length"], backbone["dim"]
+        self.stft, width = Stft(head["n_fft"], head["hop_length"]), backbone["dim"]
         self.embed = nn.Conv1d(self.mel.bins, width, 7, padding=3)
         self.norm, self.final_layer_norm = (nn.LayerNorm(width, eps=1e-6) for _ in range(2))
         blocks = (
             _Block(width, backbone["intermediate_dim"]) for _ in range(backbone["num_layers"])
         )
         self.convnext = nn.Sequential(*blocks)
-        self.out = nn.Linear(width, self._n_fft + 2)
+        self.out = nn.Linear(width, head["n_fft"] + 2)
 
     def _read_weights(self) -> dict[str, Tensor]:
         if (self._folder / _EXPORTED).exists():
@@ -90,11 +92,14 @@ class Vocos(nn.Module):
         shutil.copyfile(self._folder / _CONFIG, out / _CONFIG)
         save_file(self.state_dict(), out / _EXPORTED)
 
+    def waveform(self, mel: Tensor) -> Tensor:
+        """From [frames, bins], to a hop of samples for each frame."""
+        states = self.final_layer_norm(self.convnext(self.norm(self.embed(mel.T).T)))
+        log_magnitude, phase = self.out(states).chunk(2, dim=1)
+        spectrum = log_magnitude.exp().clamp(max=100) * torch.stack([phase.cos(), phase.sin()])
+        return self.stft.inverse(spectrum).flatten()
+
     def forward(self, mel: Tensor) -> np.ndarray:
-        """From [frames, bins]."""
+        """As the package does, it ends at the last frame's centre."""
         with torch.autocast(mel.device.type, enabled=False):
-            states = self.final_layer_norm(self.convnext(self.norm(self.embed(mel.T).T)))
-            log_magnitude, phase = self.out(states).T.chunk(2)
-            spectrum = torch.polar(log_magnitude.exp().clamp(max=100), phase)
-            window = torch.hann_window(self._n_fft, device=mel.device)
-            return torch.istft(spectrum, self._n_fft, self._hop, window=window).cpu().numpy()
+            return self.waveform(mel).view(len(mel), -1)[:-1].flatten().cpu().numpy()

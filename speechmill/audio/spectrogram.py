@@ -33,7 +33,7 @@ class Mel:
         return cls(sample_rate, max(3 * hop, sample_rate // 25) // 2 * 2, hop, bins, floor=0.01)
 
     @cached_property
-    def _filters(self) -> Tensor:
+    def filters(self) -> Tensor:
         rate = self.sample_rate
         filters = mel_filter_bank(self.n_fft // 2 + 1, self.bins, 0.0, rate / 2, rate)
         return torch.from_numpy(filters).float()  # [frequencies, bins]
@@ -56,7 +56,7 @@ class Mel:
     def of(self, waveform: np.ndarray) -> Tensor:
         """[1 + samples // hop, bins]"""
         with torch.autocast("cpu", enabled=False):
-            magnitudes = self._stft(torch.from_numpy(waveform)).abs().T @ self._filters
+            magnitudes = self._stft(torch.from_numpy(waveform)).abs().T @ self.filters
         return magnitudes.clamp(min=self.floor).log()
 
     def griffin_lim(self, mel: Tensor) -> np.ndarray:
@@ -65,7 +65,7 @@ class Mel:
             return np.zeros(0, np.float32)
         with torch.autocast("cpu", enabled=False):
             wanted = (mel.float().cpu().clamp(max=10).exp() - self.floor).clamp(min=0)
-            filters = self._filters
+            filters = self.filters
             # Multiplicative updates solve for magnitudes that stay positive and smooth.
             magnitudes = target = wanted @ filters.T
             for _ in range(_ITERATIONS):

@@ -18,7 +18,7 @@ def convert(
     model: options.Model,
     to: Annotated[
         Literal["ct2", "onnx", "ct2-int8", "onnx-int8"],
-        typer.Option(help="ct2 for whisper; onnx for ctc and parakeet."),
+        typer.Option(help="ct2 for whisper; onnx for ctc, parakeet and diffusion."),
     ],
     out: Annotated[Path, typer.Option(help="A new folder.")],
     int8: Annotated[bool, typer.Option("--int8", help="Smaller and faster than float.")] = False,
@@ -33,7 +33,7 @@ def convert(
     max_samples: Annotated[int, typer.Option(min=1, help="Spread over SOURCE.")] = 200,
     limit: Annotated[
         float,
-        typer.Option(min=0, max=1, help="Float: the characters changed. int8: the rise in CER."),
+        typer.Option(min=0, max=1, help="Float: the share that changed. int8: the rise in CER."),
     ] = 0.01,
     language: options.Language = None,
     audio_root: options.AudioRoot = None,

@@ -38,6 +38,8 @@ def convert_model(
     """Writes `out` only if the check passes. Without `utterances` it uses the library's own."""
     folder = stored.folder
     require_convertible(folder, stored.recipe, form)
+    if stored.speaks:
+        return _convert_voice(stored, out, utterances, limit, limit_key)
     info, model = stored.info or ExportInfo(stored.recipe, "", "", 0, []), stored.network()
     takes = Recogniser(model).languages or ["en"]
     known = info.languages or (["en"] if "en" in takes else takes)
@@ -72,8 +74,44 @@ def convert_model(
         copy_record(folder, aside)
         about = replace(about, check=found)
         about.save(aside)
-        (aside / "README.md").write_text(_card(about, script, known[0]), encoding="utf-8")
+        card = _card(about, "speech recognition", f"{SCRIPT} clip.wav {known[0]}", script)
+        (aside / "README.md").write_text(card, encoding="utf-8")
         info.save(aside)
+    return about
+
+
+def _convert_voice(
+    stored: StoredModel,
+    out: Path,
+    utterances: Sequence[Utterance] | None,
+    limit: float,
+    limit_key: str,
+) -> Converted:
+    from speechmill.conversion import voice
+
+    folder, model = stored.folder, stored.network("cpu")
+    note(f"Converting {folder} to onnx.")
+    with atomic_output(out, folder=True) as aside:
+        with _explaining(folder, "onnx"):
+            with TemporaryDirectory(prefix=".convert-", dir=out.parent) as scratch:
+                about = voice.write_voice(model, folder, aside, Path(scratch))
+            script, languages = converted_call(about), [*(about.languages or ())]
+            (aside / voice.SCRIPT).write_text(script, encoding="utf-8")
+            found = voice.check_voice(model, aside / voice.SCRIPT, languages, utterances)
+        if not found["changed"] <= limit:  # Also where it is NaN.
+            raise UserError(
+                f"{folder} as onnx fails its check in {about.runtime}, on {found['clips']:,} "
+                f"texts: the spectrogram changed by {found['changed']:.1%}, and the limit is "
+                f"{limit:.1%}. Nothing was written. To accept, raise {limit_key}."
+            )
+        copy_record(folder, aside)
+        found |= {"bytes": [_size(folder), _size(aside)], "limit": limit}
+        about = replace(about, check=found)
+        about.save(aside)
+        call = f'{voice.SCRIPT} said.wav "A sentence." {languages[0]}'
+        card = _card(about, "text-to-speech", call, script)
+        (aside / "README.md").write_text(card, encoding="utf-8")
+        (stored.info or ExportInfo(stored.recipe, "", "", 0, languages)).save(aside)
     return about
 
 
@@ -101,6 +139,10 @@ def require_new_folder(out: Path) -> None:
 
 
 def describe(about: Converted) -> list[str]:
+    if about.kind == "voice":
+        from speechmill.conversion.voice import describe_voice
+
+        return describe_voice(about)
     lines = check.describe_check(about.check, about.form, about.runtime)
     names = about.languages or {}
     if borrowed := [code for code, name in names.items() if name not in names]:
@@ -148,13 +190,13 @@ def _size(place: Path) -> int:
     return sum(file.stat().st_size for file in files if file.is_file())
 
 
-def _card(about: Converted, script: str, language: str) -> str:
+def _card(about: Converted, task: str, call: str, script: str) -> str:
     lines = [
-        f"# A speech recognition model for {about.runtime}",
+        f"# A {task} model for {about.runtime}",
         "",
         *describe(about),
         "",
-        f"`python {SCRIPT} clip.wav {language}` runs it with no Speechmill code. That file is:",
+        f"`python {call}` runs it with no Speechmill code. That file is:",
         "",
         f"```python\n{script}```\n",
     ]

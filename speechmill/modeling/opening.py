@@ -92,6 +92,8 @@ class StoredModel:
 
     def speaker(self, device: "Device" = None) -> Speaker:
         self.require_speaker()
+        if is_converted(self.folder):
+            return self.network(device)
         return self._cast_network(_torch_device(device))
 
     def network(self, device: "Device" = None) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from speechmill.base.errors import UserError
 from speechmill.base.progress import note
+from speechmill.evaluation.speaker import Speaker
 from speechmill.evaluation.transcriber import Transcriber
 from speechmill.runtimes.converted import Converted, require_packages
 
@@ -14,11 +15,12 @@ _PACKAGES = {
     "ctc": ["onnxruntime"],
     "parakeet_ctc": ["onnxruntime"],
     "transducer": ["onnxruntime", "sentencepiece"],
+    "voice": ["onnxruntime"],
 }
 _CUBLAS = "libcublas.so.12"  # CTranslate2 is built for CUDA 12, whichever PyTorch brings.
 
 
-def load_converted(folder: Path, gpu: int | None, *, insist: bool) -> Transcriber:
+def load_converted(folder: Path, gpu: int | None, *, insist: bool) -> Transcriber | Speaker:
     """`gpu` is None for the CPU, which also stands in for a GPU unless the user does `insist`."""
     about = Converted.load(folder)
     require_packages(about.form, _PACKAGES[about.kind], str(folder))
@@ -34,6 +36,10 @@ def load_converted(folder: Path, gpu: int | None, *, insist: bool) -> Transcribe
         from speechmill.runtimes.whisper import CT2Whisper
 
         return CT2Whisper(folder, about, gpu)
+    if about.kind == "voice":
+        from speechmill.runtimes.voice import open_onnx_voice
+
+        return open_onnx_voice(folder, about, gpu)
     if about.kind == "ctc":
         from speechmill.runtimes.ctc import OnnxCTC
 

@@ -15,7 +15,7 @@ from speechmill.modeling.opening import open_model
 from speechmill.params.entry import resolve_entry
 from speechmill.runtimes.converted import Converted
 
-HAVE = "These convert: whisper to ct2, ctc to onnx, parakeet to onnx."
+HAVE = "These convert: whisper to ct2, ctc to onnx, parakeet to onnx, diffusion to onnx."
 TEXT = "abcdefghij"
 
 
@@ -30,7 +30,8 @@ def export(folder, recipe, **config):
     ("recipe", "config", "to", "message"),
     [
         ("cohere", {}, "onnx", f"the cohere recipe has no converter to onnx. {HAVE}"),
-        ("diffusion", {}, "onnx-int8", HAVE),
+        ("diffusion", {}, "onnx-int8", "a voice has no int8 form"),
+        ("diffusion", {"options": {}}, "onnx", "was trained without model.aligned"),
         ("whisper", {}, "onnx", HAVE),
         ("ctc", {}, "ct2", HAVE),
         ("whisper", {"max_source_positions": 600}, "ct2", "has a model.window of 12 s"),

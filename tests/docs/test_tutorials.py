@@ -90,7 +90,7 @@ def test_the_first_tutorial_ends_with_a_better_model_in_use(first_model):
 
 def test_the_voice_tutorial_publishes_a_model_that_speaks(run, first_model):
     folder, _ = first_model
-    changes = {"{steps: 80}": "{steps: 16}", "{steps: 1200}": "{steps: 20}"}
+    changes = {"{steps: 80}": "{steps: 16}", "{steps: 600}": "{steps: 20}"}
     printed = type_through(run, "voice.md", folder, changes)
     ran = set(re.findall(r"Running stage '(\S+)'", printed))
     assert "train@voice" in ran and not {"index", "train@mine", "evaluate@mine"} & ran
@@ -102,7 +102,8 @@ def test_the_voice_tutorial_publishes_a_model_that_speaks(run, first_model):
     assert scores["floor"]["wer"] == read_json(project / "metrics/mine.json")["wer"]
     assert (project / "data/releases/voice/latest.json").exists()
     assert soundfile.read(project / "seven.wav")[0].any()
-    assert len({(project / f"four-{seed}.wav").read_bytes() for seed in range(3)}) == 3
+    assert len({(project / f"four-{name}.wav").read_bytes() for name in ("george", "jackson")}) == 2
+    assert soundfile.read(project / "nine.wav")[0].any()
 
 
 def test_the_corpus_tutorial_prints_what_it_quotes_and_keeps_its_splits(run, real_data, tmp_path):

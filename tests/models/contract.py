@@ -24,9 +24,12 @@ from unittest import mock
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
+from speechmill.base.record import editing_record
 from speechmill.migrations.imports import rewrite_imports
 from speechmill.modeling.exports import ExportInfo
+from speechmill.params.presets import pin_name
 from speechmill.release.publish import publish
 from speechmill.release.store import open_store
 from tests.models.opened import export_of, open_recipe
@@ -84,10 +87,20 @@ class Contract:
         project.train()
         return project
 
-    @pytest.mark.parametrize("recipe_of", ["today", "the first release"])
+    @pytest.mark.parametrize("recipe_of", ["today", "the first release", "a pinned preset"])
     def test_the_losses_are_those_of_every_release(self, ready, tmp_path, recipe_of, request):
         project, recipe = ready.copy(tmp_path / "project"), ready.job().settings.recipe
-        if recipe_of != "today":
+        golden = json.loads(Path(__file__).with_name("golden_losses.json").read_text())
+        earlier = f"{recipe}, by its first preset"  # If today's preset builds another model.
+        if recipe_of == "a pinned preset":
+            if earlier not in golden:
+                pytest.skip("Its first preset builds the same model.")
+            old = request.getfixturevalue("first_release").root / "models" / recipe
+            with editing_record(project.root) as record:
+                pin = pin_name({"recipe": recipe}, "models.cohere")
+                record.presets[pin] = yaml.safe_load((old / "tiny.yaml").read_text())
+            project.prepare()
+        if recipe_of == "the first release":
             old = request.getfixturevalue("first_release").root / "models" / recipe
             if not old.exists():
                 pytest.skip("The first release had no such recipe.")
@@ -97,8 +110,8 @@ class Contract:
             project.prepare()
         project.set_train(dropout=0.0).train()  # Its masks depend on the kind of CPU.
         losses = [*project.curve().values(), *project.curve("dev/loss").values()]
-        golden = json.loads(Path(__file__).with_name("golden_losses.json").read_text())
-        assert losses == pytest.approx(golden.get(recipe, []), rel=2e-4), (
+        key = earlier if recipe_of != "today" and earlier in golden else recipe
+        assert losses == pytest.approx(golden.get(key, []), rel=2e-4), (
             f"{recipe} gives {losses}. If that is meant, record them, and say in CHANGELOG.md that "
             "raising an entry's revision trains it with the change."
         )

@@ -1,19 +1,28 @@
+import json
 import shutil
+from contextlib import chdir
 from dataclasses import replace
+from itertools import combinations, pairwise
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import soundfile
 import torch
 import yaml
 
 from speechmill.audio.reader import read_file
-from speechmill.audio.spectrogram import Mel
+from speechmill.audio.spectrogram import Mel, at_full_scale
 from speechmill.base.errors import UserError
+from speechmill.base.paths import CACHE, CORPUS, ROOT
+from speechmill.corpus.speakers import Speakers
+from speechmill.corpus.store import Corpus
 from speechmill.evaluation.synthesis.roundtrip import say
 from speechmill.inference.speak import speak_to_file
 from speechmill.modeling.pretrained import fetch_pretrained
 from speechmill.params.entry import resolve_entry
+from speechmill.params.recipes import import_from, recipe_folder
 from speechmill.recipe import load_recipe
 from speechmill.synthesis import Sampling
 from speechmill.training.model import build_model, merge_lora
@@ -40,66 +49,159 @@ def use(project, **keys):
     return use_speaking_case(project, "diffusion", "demo", **keys)  # No test here asks the judge.
 
 
+def part(name):
+    return import_from(recipe_folder("diffusion", None, "recipe"), name)
+
+
 @pytest.fixture(scope="module")
 def opened(prepared, tmp_path_factory):
-    project = use(prepared.copy(tmp_path_factory.mktemp("diffusion") / "project")).prepare()
+    """Its longest English clip is of "ann", and its other English ones of "bob". Hindi's name no
+    speaker. One transcript has more symbols than its clip has frames."""
+    project = use(prepared.copy(tmp_path_factory.mktemp("diffusion") / "project"))
+    rows = pq.read_table(project.root / "demo/small.parquet").sort_by("duration_s").to_pylist()
+    for row in rows:
+        row["speaker"] = "bob" if row["language"] == "en" else None
+    short, *_, long = (row for row in rows if (row["language"], row["split"]) == ("en", "train"))
+    long["speaker"], short["sample_id"] = "ann", "hurried"
+    short["transcript"] = "six " * int(short["duration_s"] * 13)
+    pq.write_table(pa.Table.from_pylist(rows), project.root / "demo/small.parquet")
+    project.run_stages("inventory", "clean", "index").prepare()
     return project, *open_recipe(project)
 
 
-def test_the_losses_are_the_straight_paths_velocity_and_the_log_duration(opened):
-    _, recipe, examples = opened
-    batch, model = recipe.collate(examples[:6], np.random.default_rng(0)), recipe.build()
-    torch.nn.init.zeros_(model.mel_out.weight), torch.nn.init.constant_(model.mel_out.bias, 0.5)
-    torch.nn.init.zeros_(model.duration[2].weight), torch.nn.init.ones_(model.duration[2].bias)
-    flow = duration = 0
-    for row in range(6):
-        example = {name: tensor[row].numpy() for name, tensor in batch.tensors.items()}
-        flow += ((example["mel"] - example["noise"] - 0.5)[: example["frames"]] ** 2).sum() / 16
-        duration += example["timed"] * abs(np.log(np.e * example["lengths"] / example["frames"]))
-    losses = {name: loss.item() for name, loss in model(**batch.tensors).items()}
-    assert losses == pytest.approx({"flow": flow, "duration": duration}, rel=1e-5)
-    assert batch.counts["flow"] == sum(1 + len(e.audio) // 320 for e in examples[:6])
+@pytest.fixture(scope="module")
+def speaker(opened):
+    """With no weight left at zero, so that every input shows."""
+    torch.manual_seed(0)
+    model = opened[1].build().eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter += 0.05 * torch.randn_like(parameter)
+    return opened[1].speaker(model)
 
 
-def test_frames_have_the_corpus_statistics_and_some_lose_their_text_or_their_sound(opened):
-    _, recipe, examples = opened
-    stored = [replace(example, audio=recipe.features(example.audio)) for example in examples]
-    tensors = recipe.collate(stored * 40, np.random.default_rng(0)).tensors
-    timed, real = (
-        tensors["timed"],
-        torch.arange(tensors["mel"].shape[1]) < tensors["frames"][:, None],
+def test_the_alignment_is_the_best_of_all_monotonic_ones():
+    torch.manual_seed(0)
+    scores, lengths = torch.randn(40, 5, 9), torch.randint(1, 6, (40,))
+    frames = lengths + torch.randint(0, 5, (40,))
+    found = part("alignment").best_durations(scores, lengths, frames)
+    for score, count, end, durations in zip(scores, lengths, frames.tolist(), found, strict=True):
+        ways = ([*pairwise([0, *cuts, end])] for cuts in combinations(range(1, end), count - 1))
+        best = max(ways, key=lambda way: sum(score[n, a:b].sum() for n, (a, b) in enumerate(way)))
+        assert durations.tolist() == [b - a for a, b in best] + [0] * (5 - count)
+
+
+def test_before_anything_is_learnt_symbols_share_the_loud_frames_alike():
+    mel = torch.cat([torch.full((30, 4), -4.6), torch.zeros(40, 4), torch.full((10, 4), -4.6)])
+    given = torch.zeros(1, 4, 4), torch.tensor([4]), mel[None], torch.tensor([80])
+    durations = part("alignment").align(*given, part("alignment").progress_of(mel)[None])
+    assert durations[0].tolist() == pytest.approx([40, 10, 10, 20], abs=2)
+
+
+@pytest.mark.parametrize("hz", [70, 120, 230, 440])
+def test_the_pitch_of_a_gliding_voice_is_found_and_noise_has_none(hz):
+    mel, glide = Mel.for_griffin_lim(24_000, 60, 80), np.linspace(hz, 1.2 * hz, 24_000)
+    voice = sum(np.sin(2 * np.pi * n * glide.cumsum() / 24_000) / n for n in range(2, 12))
+    noise = 0.1 * np.random.default_rng(0).standard_normal(36_000)
+    waveform = (np.pad(voice, (0, 12_000)) + noise).astype(np.float32)
+    pitch, voiced = part("pitch").track_pitch(waveform, mel).T
+    assert 180 * np.exp(pitch[3:57] / 4) == pytest.approx(glide[::400][3:57], rel=0.015)
+    assert voiced[3:57].all() and not voiced[64:].any()
+    assert not part("pitch").track_pitch(np.zeros(10, np.float32), mel).any()
+
+
+@pytest.mark.parametrize(("n_fft", "hop"), [(1200, 400), (1024, 256), (960, 255)])
+def test_the_matrix_transform_is_pytorchs_and_its_inverse_undoes_it(n_fft, hop):
+    stft, samples = part("stft").Stft(n_fft, hop), torch.randn(7, hop)
+    window = torch.hann_window(n_fft)
+    theirs = torch.stft(
+        samples.flatten(), n_fft, hop, window=window, pad_mode="constant", return_complex=True
     )
-    speech = tensors["mel"][real & timed[:, None]]
-    assert speech.mean(0).abs().max() < 0.03 and speech.std() == pytest.approx(1, abs=0.03)
-    assert (~timed).float().mean() == pytest.approx(0.1, abs=0.03)
-    assert tensors["withheld"].float().mean() == pytest.approx(0.1, abs=0.03)
-    silence = recipe._sound.restore(tensors["mel"][real & ~timed[:, None]])
-    assert np.abs(recipe._sound.mel.griffin_lim(silence[:50])).max() < 1e-5
-    assert tensors["lengths"][~timed].unique().tolist() == [1]
+    assert torch.complex(*stft(samples)).allclose(theirs.T[:7], atol=1e-3)
+    assert stft.inverse(stft(samples)).allclose(samples, atol=1e-3)
 
 
-def test_a_withheld_text_leaves_no_trace_and_guidance_pushes_away_from_that(opened):
-    flow = opened[1].build().eval().requires_grad_(False)
+def test_the_vocoder_gives_real_speech_its_spectrogram_and_its_pitch_back(real_data):
+    mel, track = Mel.for_griffin_lim(24_000, 60, 80), part("pitch").track_pitch
+    audio = read_file(min(real_data.rglob("librispeech/**/*.flac")), 24_000)[:72_000]
+    wanted, pitch = mel.of(at_full_scale(audio)), torch.from_numpy(track(audio, mel))
+    torch.manual_seed(0)
+    vocoder = part("source_filter").SourceFilter(mel)
+    said = vocoder(wanted, pitch, torch.randn(len(wanted), 400)).numpy()[: len(audio)]
+    assert (mel.of(said).exp() - wanted.exp()).norm() < 0.25 * wanted.exp().norm()
+    misses = (torch.from_numpy(track(said, mel)) - pitch)[pitch[:, 1] == 1].abs()
+    assert misses[:, 0].median() < 0.04 and misses[:, 1].mean() < 0.1  # 0.04 is 1% of the pitch.
+
+
+def test_the_flow_carries_noise_to_a_gaussian_around_its_estimate(opened):
+    """Untrained, its estimate is the outline, and the exact flow has a spread of 0.3."""
+    flow, zero = opened[1].build().requires_grad_(False), torch.zeros(1, dtype=torch.long)
+    outline, noise = torch.randn(2, 1, 9, 16)
+    given = part("model").Frames(torch.zeros(1, 9, 32), outline, torch.zeros(1, 9, 2))
+    mel = noise
+    for time in torch.arange(200)[:, None] / 200:
+        mel = mel + flow.velocity(mel, time, given, zero + 9, zero, zero.bool()) / 200
+    assert mel.allclose(outline + 0.3 * noise, atol=0.02)
+
+
+def test_without_its_text_the_flow_is_told_only_the_pitch_and_the_speaker(speaker):
+    rng = np.random.default_rng(0)
+    shared = {"mel": rng.random((9, 16), "f"), "pitch": rng.random((9, 2), "f")}
+    shared |= {"time": np.float32([0.5]), "speaker": np.array([1])}
     texts = [
-        flow.read(torch.tensor([ids]), torch.tensor([len(ids)]), torch.tensor([language]))
-        for ids, language in (([5, 6, 7], 0), ([9, 1], 1))
+        {"states": rng.random((9, 32), "f"), "outline": rng.random((9, 16), "f")} for _ in "ab"
     ]
-
-    def one_step(text, guidance):
-        torch.manual_seed(0)
-        return flow.sample(text, 9, 1, guidance)
-
-    free, also_free = (one_step(flow.withhold(text, torch.tensor([True])), 0) for text in texts)
-    told = one_step(texts[0], 0)
-    assert free.allclose(also_free, atol=1e-6) and not free.allclose(told, atol=1e-3)
-    assert one_step(texts[0], 2).allclose(told + 2 * (told - free), atol=1e-5)
+    (told, free), (other, also_free) = (speaker.run("flow", shared | text) for text in texts)
+    assert free == pytest.approx(also_free, abs=1e-6) and told != pytest.approx(other, abs=1e-2)
+    assert say(speaker, "", "en", Sampling(2), 0).any()
 
 
-def test_the_built_in_encoder_spells_any_script(opened):
-    tokenizer = opened[1]._tokenizer
-    for text in ("নমস্কাৰ", "வணக்கம்", "ନମସ୍କାର <|end|>"):
-        *ids, end = tokenizer.encode(text).ids
-        assert tokenizer.decode(ids).strip() == text and end not in ids
+def test_a_clip_too_short_for_its_text_is_counted_and_named_and_teaches_nothing(opened):
+    project, recipe, examples = opened
+    report = json.loads((project.root / "data/tokenizers/cohere/report.json").read_text())
+    ((heading, found),) = report["findings"].items()
+    assert "too short for their text" in heading
+    assert found == {"count": 1, "sample_ids": ["hurried"]}
+    (short,) = (example for example in examples if example.utterance.sample_id == "hurried")
+    one_frame = replace(short, audio=short.audio[:9])
+    batch = recipe.collate([short, one_frame], np.random.default_rng(0))
+    assert not any(batch.counts.values()) and not any(recipe.build()(**batch.tensors).values())
+
+
+def test_each_speaker_has_a_voice_and_each_language_its_default(opened, speaker):
+    _, recipe, examples = opened
+    assert sorted(speaker.speakers[:2]) == ["bob", "unnamed"] and speaker.speakers[2:] == ["ann"]
+    numbers = recipe.collate(examples, np.random.default_rng(0)).tensors["speakers"]
+    names = [example.utterance.speaker or "unnamed" for example in examples]
+    assert [speaker.speakers[number - 1] for number in numbers] == names
+
+    def said(text, language, name):
+        return say(speaker, text, language, Sampling(1, speaker=name), 0).tolist()
+
+    assert said("six", "en", None) == said("six", "en", "bob") != said("six", "en", "ann")
+    assert said("एक", "hi", None) == said("एक", "hi", "unnamed") != said("एक", "hi", "bob")
+
+
+def test_a_warm_start_keeps_its_speakers_numbers_and_adds_new_ones(opened):
+    with chdir(opened[0].root):
+        corpus = Corpus.open(CORPUS, root=ROOT, cache=CACHE)
+    known = Speakers(["eve", "ann"], {"en": "eve"}).with_those_of(corpus, 4)
+    assert known.names[:2] == ["eve", "ann"] and {*known.names[2:]} == {"bob", "unnamed"}
+    assert known.defaults == {"en": "eve", "hi": "unnamed"}
+    assert "ann" not in Speakers().with_those_of(corpus, 2).names
+
+
+def test_an_unknown_speaker_is_named_and_gives_no_audio(opened, tmp_path):
+    project, recipe, _ = opened
+    export = str(export_in_process(project, recipe, recipe.build()))
+    with pytest.raises(UserError, match=r'no speaker "anne"; did you mean "ann"\?'):
+        speak_to_file(export, "one", "en", tmp_path / "a.wav", Sampling(speaker="anne"))
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("speed", [0.5, 1.5])
+def test_speed_sets_the_length(speaker, speed):
+    plain, other = (say(speaker, "six two " * 5, "en", Sampling(1, speed=x), 0) for x in (1, speed))
+    assert len(other) * speed == pytest.approx(len(plain), rel=0.02)
 
 
 def test_the_full_preset_builds_and_trains_with_muon(opened):
@@ -108,7 +210,7 @@ def test_the_full_preset_builds_and_trains_with_muon(opened):
     assert (full.model["vocoder"], full.train.optimizer) == ("charactr/vocos-mel-24khz", "muon")
     recipe = load_recipe(full, opened[1]._folder)
     with torch.device("meta"):
-        assert sum(p.numel() for p in recipe.build().parameters()) == pytest.approx(458e6, rel=0.02)
+        assert sum(p.numel() for p in recipe.build().parameters()) == pytest.approx(410e6, rel=0.02)
 
 
 def test_lora_and_bf16_train_it_and_it_refuses_a_voice(project, tmp_path):
@@ -147,7 +249,7 @@ def test_t5_reads_the_text_as_it_does_in_transformers_and_goes_into_the_export(
         "nine four", return_tensors="pt"
     ).input_ids
     assert speaker.tokenizer.encode("nine four").ids == ids[0].tolist()
-    ours = speaker.flow.encoder(ids, torch.tensor([ids.shape[1]]))
+    ours = speaker.run.modules["text"].flow.encoder(ids, torch.tensor([ids.shape[1]]))
     assert ours.allclose(stock(ids).last_hidden_state, atol=1e-6)
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     flags = "--language", "en", "--out", "said.wav", "--steps", 2
@@ -180,12 +282,11 @@ def test_vocos_gives_what_its_own_package_does_and_goes_into_the_export(project)
     shutil.rmtree(folder)
 
     speaker, audio = open_export(project), examples[0].audio
+    vocos = speaker.run.modules["vocoder"].vocoder
     theirs = stock.feature_extractor(torch.from_numpy(audio)[None])
-    assert speaker.sound.mel.of(audio).exp().allclose(theirs[0].T.exp(), atol=2e-3, rtol=1e-3)
+    assert vocos.mel.of(audio).exp().allclose(theirs[0].T.exp(), atol=2e-3, rtol=1e-3)
     with torch.no_grad():
-        assert speaker.vocoder(theirs[0].T) == pytest.approx(
-            stock.decode(theirs)[0].numpy(), abs=1e-5
-        )
+        assert vocos(theirs[0].T) == pytest.approx(stock.decode(theirs)[0].numpy(), abs=1e-5)
     assert speaker.sample_rate == 24_000 and say(speaker, "one", "en", Sampling(2), 0).any()
 
 

@@ -99,7 +99,7 @@ def test_an_export_speaks_offline_outside_its_project_and_as_its_seed_says(
     [
         ({"text": ""}, "TEXT is empty"),
         ({"text": " \u200b… "}, "TEXT is empty"),
-        ({"text": "एक" * 3000, "language": "hi"}, "text is too long"),
+        ({"text": "सात" * 2000, "language": "hi"}, "text is too long"),
         ({"text": "один"}, "cannot read the Cyrillic script"),
         ({"sampling": {"speaker": "nobody"}}, 'no speaker "nobody"'),
         ({"language": "hindii"}, 'unknown language "hindii"; did you mean "hi"'),
@@ -159,7 +159,9 @@ def test_it_is_scored_by_round_trip_logged_with_its_samples_and_published(overfi
     scores = json.loads((project.root / "metrics/cohere.json").read_text())
     assert scores["languages"].keys() == scores["floor"]["languages"].keys() == {"en", "hi"}
     assert scores["words"] == scores["floor"]["words"] == scores["text_withheld"]["words"]
-    assert scores["silent"] == 0 and scores["duration"]["true_s"] > 0
+    # A front end drops the sounds that training lacked, and the four clips have none of "दो एक".
+    front_end = getattr(open_export(project), "front_end", None)
+    assert scores["silent"] == (1 if front_end else 0) and scores["duration"]["true_s"] > 0
     logged = {key for (key,) in project.mlflow("select key from metrics")}
     assert logged >= {
         "dev/loss",

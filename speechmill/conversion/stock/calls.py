@@ -1,4 +1,4 @@
-"""Writes the script that a model card shows. Each defines `transcribe(waveform, language)`."""
+"""Writes the script that a model card shows. Each defines `transcribe`, or a voice's `speak`."""
 
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ _FOR_CONVERTED = {
     ("ctc", "sherpa-onnx"): "sherpa_ctc.py.jinja",
     ("transducer", "onnxruntime"): "onnx_parakeet.py.jinja",
     ("parakeet_ctc", "onnxruntime"): "onnx_parakeet.py.jinja",
+    ("voice", "onnxruntime"): "onnx_voice.py.jinja",
 }
 _SHARED = {"base": "call.py.jinja", "ctc_decoding": "ctc_decoding.py.jinja"}
 _WINDOW_S = 30
@@ -64,9 +65,8 @@ def converted_call(about: Converted) -> str:
         _FOR_CONVERTED[about.kind, about.runtime],
         folder="Path(__file__).parent",
         window_s=int(about.window_s),
-        sample_rate=about.sample_rate,
         codes={code: name for code, name in (about.languages or {}).items() if code != name},
-        **about.settings,
+        **{"sample_rate": about.sample_rate} | about.settings,
     )
 
 

@@ -20,7 +20,7 @@ PARAMETERS = {
     "whisper": 1.55e9,
     "ctc": 0.315e9,
     "parakeet": 1.15e9,
-    "diffusion": 0.459e9,
+    "diffusion": 0.41e9,
     "omnivoice": 0.62e9,
 }
 RECIPES = [
