@@ -7,7 +7,7 @@ from pathlib import Path
 
 from speechmill.base.errors import UserError
 from speechmill.base.files import read_json, write_json
-from speechmill.modeling.stock.parakeet_folder import is_parakeet, model_type
+from speechmill.modeling.model_types import is_parakeet, model_type
 from speechmill.params.recipes import import_from, recipe_folders
 
 FILE = "speechmill.json"

@@ -14,9 +14,9 @@ from speechmill.base.startup import keep_freed_memory, large_imports
 from speechmill.evaluation.speaker import Speaker
 from speechmill.modeling import exports
 from speechmill.modeling.language_detection import UNDETERMINED
+from speechmill.modeling.model_types import is_parakeet
 from speechmill.modeling.pretrained import fetch_pretrained
 from speechmill.modeling.recogniser import Recogniser
-from speechmill.modeling.stock.parakeet_folder import is_parakeet
 from speechmill.params.recipes import NO_RECIPE, recipe_folder, speaks
 from speechmill.runtimes.converted import is_converted
 from speechmill.runtimes.loading import load_converted

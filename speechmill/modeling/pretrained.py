@@ -17,7 +17,7 @@ from speechmill.base.files import fingerprint, read_json, sha256_file, write_jso
 from speechmill.base.paths import CACHE, nearest_root
 from speechmill.base.record import editing_record
 from speechmill.modeling import exports
-from speechmill.modeling.stock.parakeet_folder import is_parakeet
+from speechmill.modeling.model_types import is_parakeet
 
 SMALL_FILES = ("*.json", "*.model", "*.txt", "*.jinja")
 _WHOLE_MODELS = (".nemo", ".pt")  # Files that need no folder around them.

@@ -19,8 +19,8 @@ from transformers.utils import logging
 from speechmill.base.errors import UserError
 from speechmill.base.files import read_json
 from speechmill.modeling.language_detection import UNDETERMINED
+from speechmill.modeling.model_types import model_type
 from speechmill.modeling.pretrained import read_pretrained
-from speechmill.modeling.stock.parakeet_folder import model_type
 from speechmill.modeling.weights import load_weights
 from speechmill.runtimes.memory import explaining_memory
 

@@ -6,23 +6,8 @@ from typing import Any
 from speechmill.base.errors import UserError
 from speechmill.base.files import read_json
 from speechmill.base.startup import large_imports
-
-HEADS = {
-    "parakeet_tdt": "ParakeetForTDT",
-    "parakeet_rnnt": "ParakeetForRNNT",
-    "parakeet_ctc": "ParakeetForCTC",
-}
-
-
-def model_type(place: Path) -> str | None:
-    """Of any model in transformers' layout."""
-    config = read_json(place / "config.json") if (place / "config.json").is_file() else None
-    found = config.get("model_type") if isinstance(config, dict) else None
-    return found if isinstance(found, str) else None
-
-
-def is_parakeet(place: Path) -> bool:
-    return model_type(place) in HEADS
+from speechmill.modeling.model_types import PARAKEETS, model_type
+from speechmill.modeling.model_types import is_parakeet as is_parakeet
 
 
 def load_parakeet(folder: Path) -> Any:
@@ -32,7 +17,7 @@ def load_parakeet(folder: Path) -> Any:
 
         from speechmill.modeling.weights import load_weights
 
-        kind = getattr(transformers, HEADS[model_type(folder) or ""])
+        kind = getattr(transformers, PARAKEETS[model_type(folder) or ""])
     return load_weights(kind, folder).eval()
 
 
