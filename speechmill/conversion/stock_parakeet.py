@@ -43,7 +43,7 @@ def convert_stock_parakeet(folder: Path, form: str, out: Path, trained: Sequence
         write_json(out / "foreign_tokens.json", _foreign_tokens(parts))
     if not networks.is_ctc:
         _write_decoder(model.decoder, out / "decoder.onnx")
-        joiners = {f"joiner.{code}": offset for code, offset in networks.offsets.items()}
+        joiners: dict[str, Any] = {f"joiner.{code}": x for code, x in networks.offsets.items()}
         for name, offset in (joiners or {"joiner": 0.0}).items():
             _write_joiner(model, offset, out / f"{name}.onnx")
         heads = networks.heads("")

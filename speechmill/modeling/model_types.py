@@ -4,7 +4,7 @@ from pathlib import Path
 
 from speechmill.base.files import read_json
 
-PARAKEETS = {
+HEADS = {
     "parakeet_tdt": "ParakeetForTDT",
     "parakeet_rnnt": "ParakeetForRNNT",
     "parakeet_ctc": "ParakeetForCTC",
@@ -19,4 +19,4 @@ def model_type(place: Path) -> str | None:
 
 
 def is_parakeet(place: Path) -> bool:
-    return model_type(place) in PARAKEETS
+    return model_type(place) in HEADS

@@ -6,7 +6,7 @@ from typing import Any
 from speechmill.base.errors import UserError
 from speechmill.base.files import read_json
 from speechmill.base.startup import large_imports
-from speechmill.modeling.model_types import PARAKEETS, model_type
+from speechmill.modeling.model_types import HEADS, model_type
 from speechmill.modeling.model_types import is_parakeet as is_parakeet
 
 
@@ -17,7 +17,7 @@ def load_parakeet(folder: Path) -> Any:
 
         from speechmill.modeling.weights import load_weights
 
-        kind = getattr(transformers, PARAKEETS[model_type(folder) or ""])
+        kind = getattr(transformers, HEADS[model_type(folder) or ""])
     return load_weights(kind, folder).eval()
 
 
