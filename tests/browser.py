@@ -14,6 +14,7 @@ DOWN, UP, ENTER, ESCAPE, TAB = "\ue015", "\ue013", "\ue007", "\ue00c", "\ue004"
 BACKSPACE, CONTROL, SHIFT = "\ue003", "\ue009", "\ue008"
 _FLAGS = "headless disable-gpu disable-quic no-first-run disable-background-networking mute-audio"
 _FLAGS += " disable-component-update disable-sync window-size=1100,700"
+_FLAGS += " use-fake-device-for-media-stream use-fake-ui-for-media-stream"
 # As a person would, it scrolls only to what is off the screen or under a fixed bar.
 _REVEAL = """element => {
     const { x, y, width, height } = element.getBoundingClientRect();
@@ -23,8 +24,9 @@ _REVEAL = """element => {
 
 
 class Browser:
-    def __init__(self, client, downloads):
+    def __init__(self, client, downloads, microphone):
         self.client, self.downloads = client, downloads
+        self.microphone = microphone  # A page that records hears this WAV file, once.
 
     def call(self, path, **values):
         answer = self.client.post(path, json=values)
@@ -32,7 +34,7 @@ class Browser:
         return answer.json()["value"]
 
     def open(self, page):
-        self.call("url", url=page.as_uri())
+        self.call("url", url=page if isinstance(page, str) else page.as_uri())
 
     def ask(self, expression):
         return self.call("execute/sync", script=f"return {expression}", args=[])
@@ -82,7 +84,10 @@ def browser(tmp_path_factory):
     if not (chromium and chromedriver):
         pytest.skip("needs chromium and chromedriver")
     profile, downloads = map(tmp_path_factory.mktemp, ("profile", "downloads"))
-    flags = [*_FLAGS.split(), f"user-data-dir={profile}", "host-resolver-rules=MAP * ~NOTFOUND"]
+    flags = [*_FLAGS.split(), f"user-data-dir={profile}"]
+    flags += ["host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    microphone = tmp_path_factory.mktemp("microphone") / "heard.wav"
+    flags += [f"use-file-for-fake-audio-capture={microphone}%noloop"]
     flags += ["no-sandbox"] * (os.geteuid() == 0)
     options = {"binary": chromium, "args": [f"--{flag}" for flag in flags]}
     options["prefs"] = {"download.default_directory": str(downloads)}
@@ -93,7 +98,7 @@ def browser(tmp_path_factory):
         started = (re.search(r"successfully on port (\d+)", line) for line in driver.stdout)
         url = f"http://127.0.0.1:{next(filter(None, started))[1]}"
         client = opened.enter_context(httpx.Client(base_url=url, timeout=120, trust_env=False))
-        browser, wanted = Browser(client, downloads), {"goog:chromeOptions": options}
+        browser, wanted = Browser(client, downloads, microphone), {"goog:chromeOptions": options}
         session = browser.call("session", capabilities={"alwaysMatch": wanted})["sessionId"]
         client.base_url = f"{url}/session/{session}"
         opened.callback(client.delete, f"{url}/session/{session}")

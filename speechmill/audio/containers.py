@@ -50,7 +50,7 @@ class _Source(NamedTuple):
         return float(ticks * (self.stream.time_base or 0))
 
 
-def probe(clip: Clip, head: bytes) -> Length:
+def probe(clip: Clip, head: bytes, longest_s: float) -> Length:
     with _open(clip) as source:
         if (seconds := _seconds_by_packets(source)) is not None:
             rate = source.stream.rate
@@ -59,6 +59,8 @@ def probe(clip: Clip, head: bytes) -> Length:
         frames = rate = channels = 0
         for start, block, block_rate in _blocks(source):
             frames, rate, channels = start + len(block), block_rate, block.shape[1]
+            if frames > (longest_s + _SLACK_S) * rate:
+                return Length(frames, rate, channels)
         return Length(_without_padding(source, frames, rate), rate, channels)
 
 

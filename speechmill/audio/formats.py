@@ -1,5 +1,6 @@
 """Tells a clip's format from its bytes, never from its name, and measures or decodes it."""
 
+import math
 from typing import Protocol
 
 import numpy as np
@@ -32,13 +33,16 @@ class _Format(Protocol):
         """Samples as float32 (frames, channels), and their rate."""
 
 
-def probe(clip: Clip) -> Length:
-    """The length that `decode` will give. Decodes only where the header cannot be trusted."""
+def probe(clip: Clip, longest_s: float = math.inf) -> Length:
+    """The length that `decode` will give. Decodes only where the header cannot be trusted.
+
+    A clip that lasts over `longest_s` may get any length above that.
+    """
     kind, clip, head = _identify(clip)
     try:
         return kind.probe(clip, head)
     except sndfile.Refused:
-        return containers.probe(clip, head)
+        return containers.probe(clip, head, longest_s)
 
 
 def decode(

@@ -8,6 +8,7 @@ from speechmill.cli import (
     convert,
     corpus,
     curation,
+    host,
     models,
     plan,
     project,
@@ -25,6 +26,7 @@ app = typer.Typer(
 )
 for module in (project, corpus, plan, rehearse, models, curation, convert, score, serve, releases):
     app.add_typer(module.app)
+app.add_typer(host.app)
 
 
 def main() -> None:

@@ -31,7 +31,7 @@ def releases(name: Name, url: Url = None) -> None:
     from speechmill.release.converted_forms import stored_forms
     from speechmill.release.milestones import stored_checkpoints
 
-    store = _open(url)
+    store = open_releases(url)
     live, _ = catalog.read_pointer(store, name)
     versions, checkpoints = catalog.list_versions(store, name), stored_checkpoints(store, name)
     marks = {**dict.fromkeys(live.rolled_back, "rolled back"), live.version: "live"} if live else {}
@@ -70,13 +70,13 @@ def pull(
     from speechmill.release.pull import pull
 
     if checkpoint is None:
-        print(f"Pulled {name} {pull(_open(url), name, out, version, form)} into {out}")
+        print(f"Pulled {name} {pull(open_releases(url), name, out, version, form)} into {out}")
         return
     if version is not None or form is not None:
         raise UserError(f"Give {'--form' if form else '--version'} or --checkpoint, not both.")
     if os.path.lexists(out):
         raise UserError(f"{out} exists. Pull a checkpoint into a new folder.")
-    fetch_checkpoint(_open(url), name, checkpoint, out)
+    fetch_checkpoint(open_releases(url), name, checkpoint, out)
     print(f"Pulled {name} {checkpoint} into {out}")
 
 
@@ -90,7 +90,7 @@ def rollback(
     from speechmill.release.publish import rollback
     from speechmill.reporting.tracking import set_champion
 
-    store = _open(url)
+    store = open_releases(url)
     version = rollback(store, name, to)
     print(f"{name} {version} is live: {store.url(f'{name}/{version}')}", flush=True)
     if url is None:  # Otherwise there may be no project, or it may be another's store.
@@ -98,14 +98,15 @@ def rollback(
             set_champion(store, name, version)
 
 
-def _open(url: str | None) -> "Store":
+def open_releases(url: str | None, *, patient: bool = True) -> "Store":
     from speechmill.base.settings import parse_settings
     from speechmill.params.publishing import PublishSettings
     from speechmill.release.store import open_store
 
     if url is not None:
-        return open_store(parse_settings(PublishSettings, {"url": url}, file="--url").url, Path())
+        url = parse_settings(PublishSettings, {"url": url}, file="--url").url
+        return open_store(url, Path(), patient=patient)
     from speechmill.params.config import load_params
 
     root = find_root()
-    return open_store(load_params(root).publish.url, root)
+    return open_store(load_params(root).publish.url, root, patient=patient)

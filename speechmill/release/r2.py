@@ -43,12 +43,13 @@ def part_bytes(file_bytes: int) -> int:
 
 
 class R2Store:
-    def __init__(self, bucket: str, prefix: str, access: Access) -> None:
+    def __init__(self, bucket: str, prefix: str, access: Access, *, patient: bool = True) -> None:
+        self._attempts, timeout_s = (_ATTEMPTS, 60) if patient else (2, 10)
         self._bucket = bucket
         self._prefix = "".join(f"{part}/" for part in prefix.split("/") if part)
         self._answered = False
         self._access, self._keys = access, Keys(access)
-        self._client = _connect(access, self._keys)
+        self._client = _connect(access, self._keys, self._attempts, timeout_s)
         self._client.meta.events.register("needs-retry.s3", self._after_attempt)
 
     def url(self, key: str = "") -> str:
@@ -138,7 +139,7 @@ class R2Store:
             self._keys.forget()
             if attempts == 1:
                 return 0
-        if response and attempts < _ATTEMPTS and _may_pass(response[1]):
+        if response and attempts < self._attempts and _may_pass(response[1]):
             wait = {"base": "rand", "growth_factor": 2, "attempts": attempts}  # As boto3's own.
             return botocore.retryhandler.delay_exponential(**wait)
         return None
@@ -172,10 +173,11 @@ class R2Store:
             ) from None
 
 
-def _connect(access: Access, keys: Keys) -> Any:
+def _connect(access: Access, keys: Keys, attempts: int, timeout_s: int) -> Any:
     session = isolated_session(keys)
     # The "standard" mode would not retry R2's 429, or a body that was damaged on the way.
-    config = Config(retries={"mode": "legacy", "total_max_attempts": _ATTEMPTS}, connect_timeout=10)
+    retries = {"mode": "legacy", "total_max_attempts": attempts}
+    config = Config(retries=retries, connect_timeout=10, read_timeout=timeout_s)
     for operation in ("PutObject", "UploadPart"):  # Content-MD5 is the checksum that R2 verifies.
         session.register(f"before-call.s3.{operation}", conditionally_calculate_md5)
     try:

@@ -38,15 +38,18 @@ class Store(Protocol):
         """Does nothing if there is no such object."""
 
 
-def open_store(url: str, root: Path) -> Store:
-    """The store at `publish.url`, for the project at `root`. Uses no network."""
+def open_store(url: str, root: Path, *, patient: bool = True) -> Store:
+    """The store at `publish.url`, for the project at `root`. Uses no network.
+
+    A request waits out about a minute of outage, or only seconds if it is not `patient`.
+    """
     if not url.startswith("s3://"):
         return FolderStore(project_home(root) / Path(url).expanduser())
     credentials = read_credentials(root)
     from speechmill.release.r2 import R2Store
 
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
-    return R2Store(bucket, prefix, credentials)
+    return R2Store(bucket, prefix, credentials, patient=patient)
 
 
 def read_credentials(root: Path) -> Access:

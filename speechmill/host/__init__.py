@@ -1,0 +1,1 @@
+"""`speechmill host`: a model behind OpenAI's audio API."""
