@@ -9,10 +9,12 @@ from pathlib import Path
 import jiwer
 
 from benchmarks.measure import cpu_seconds, print_table
+from speechmill.evaluation.errors.score_files import score_files
 from speechmill.evaluation.errors.transcripts import read_transcripts
 from speechmill.evaluation.scoring import count_errors, score
 
 _COPIES = 10
+_SYSTEMS = ("microsoft", "espnet")
 
 
 def main() -> None:
@@ -44,11 +46,21 @@ def main() -> None:
     }
     rows = []
     for name, (ours, theirs) in jobs.items():
-        assert theirs().items() <= ours().items(), f"{name}: the rates differ"
+        # jiwer's normalising charges contractions and spellings.
+        allowed = 0.005 if "normalised" in name else 0
+        found = ours()
+        assert all(abs(found[key] - rate) <= allowed for key, rate in theirs().items()), name
         ours_s, theirs_s = cpu_seconds(ours), cpu_seconds(theirs)
         rates = (f"{len(references) / seconds:,.0f}" for seconds in (ours_s, theirs_s))
         rows.append([name, *rates, f"{theirs_s / ours_s:.1f}x"])
     print_table(["Job", "Speechmill, pairs per CPU-s", "jiwer", "Ratio"], rows)
+    print_table(["Earnings calls", "WER", "With Whisper's normaliser"], [*map(_earnings, _SYSTEMS)])
+
+
+def _earnings(system: str) -> list[str]:
+    folder = Path(os.environ["SPEECHMILL_TEST_DATA"], "earnings")
+    files = folder / "ref.tsv", folder / f"{system}.tsv"
+    return [system, *(f"{score_files(*files, like_whisper=w)['wer']:.2%}" for w in (False, True))]
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ import soxr
 from speechmill.audio import silence
 from speechmill.audio.reader import AudioError
 from speechmill.base.errors import UserError
-from speechmill.base.files import fingerprint
 from speechmill.inference.blocks import read_blocks
 from speechmill.modeling.opening import StoredModel, open_model
 
@@ -207,20 +206,10 @@ def load(
 
 
 def _fetch_release(name: str, url: str, version: str | None, form: str | None) -> Path:
-    """Into the user's cache, where files that pass their checksums are not fetched again."""
-    from filelock import FileLock
-    from platformdirs import user_cache_path
-
     from speechmill.base.settings import parse_settings
     from speechmill.params.publishing import PublishSettings
-    from speechmill.release.pull import EXPORT, choose_version, pull, require_form
+    from speechmill.release.pull import EXPORT, cached_release
     from speechmill.release.store import open_store
 
     store = open_store(parse_settings(PublishSettings, {"url": url}, file="url").url, Path())
-    version, form = choose_version(store, name, version), form or EXPORT
-    require_form(store, name, version, form)
-    folder = user_cache_path("speechmill") / fingerprint(store.url(name)) / f"{version}-{form}"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
-        pull(store, name, folder, version, form)
-    return folder
+    return cached_release(store, name, version, form or EXPORT)

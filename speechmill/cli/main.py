@@ -5,6 +5,7 @@ import typer
 from speechmill.base.errors import exit_on_user_error
 from speechmill.base.startup import end_quickly
 from speechmill.cli import (
+    compare,
     convert,
     corpus,
     curation,
@@ -24,7 +25,19 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for module in (project, corpus, plan, rehearse, models, curation, convert, score, serve, releases):
+for module in (
+    project,
+    corpus,
+    plan,
+    rehearse,
+    models,
+    curation,
+    convert,
+    score,
+    compare,
+    serve,
+    releases,
+):
     app.add_typer(module.app)
 app.add_typer(host.app)
 

@@ -50,7 +50,7 @@ def evaluate_source(
         "run": info and info.fingerprint,
         "step": info and info.step,
     }
-    rules, where = _as_test_set(corpus), corpus.sources[0].path
+    rules, where = as_test_set(corpus), corpus.sources[0].path
     with (
         resumable(out / _SCRATCH) as scratch,
         open_test_rows(rules, where, Path.cwd(), scratch, settings.max_samples) as test,
@@ -82,7 +82,7 @@ def _require_judge_for_speech(model: str, runner: Runner) -> None:
         raise UserError(f"--asr is only for text to speech, and {model} is speech recognition.")
 
 
-def _as_test_set(corpus: CorpusSettings) -> CorpusSettings:
+def as_test_set(corpus: CorpusSettings) -> CorpusSettings:
     named = corpus.model_copy(update={"test_sets": {"source": corpus.sources[0]}})
     keys = corpus.model_fields_set & {"max_duration_s", "filter", "decisions"}
     asked = {key: getattr(corpus, key) for key in keys}

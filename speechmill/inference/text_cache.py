@@ -15,6 +15,7 @@ from speechmill.base.progress import note
 from speechmill.base.versions import STAGE_VERSIONS
 from speechmill.corpus.rows import take
 from speechmill.corpus.store import Utterance
+from speechmill.evaluation.decoding import Hypothesis
 from speechmill.evaluation.recognition.outage import outage
 from speechmill.evaluation.synthesis.roundtrip import DecodeRequest
 from speechmill.inference.decode import decode, speak_and_judge
@@ -51,6 +52,10 @@ class Texts(Mapping[int, str]):
             raise KeyError(row)
         return found[0]
 
+    def seconds(self, row: int) -> float:
+        """Its share of the time in the model, when it was decoded."""
+        return self._cache.seconds(self._keys[self._rows.searchsorted(row)])
+
 
 class TextCache:
     """A text's key is a hash of the model, the decoding settings and the utterance's content."""
@@ -68,6 +73,9 @@ class TextCache:
     def _open(self, path: Path) -> None:
         self._database = sqlite3.connect(path, timeout=600)
         self._database.execute("CREATE TABLE IF NOT EXISTS texts (key INTEGER PRIMARY KEY, text)")
+        self._database.execute(
+            "CREATE TABLE IF NOT EXISTS times (key INTEGER PRIMARY KEY, seconds)"
+        )
         if self._database.execute("PRAGMA quick_check").fetchone() != ("ok",):
             raise sqlite3.DatabaseError
 
@@ -78,6 +86,16 @@ class TextCache:
         """The text is None where the model lacks the language."""
         found = self._database.execute("SELECT text FROM texts WHERE key = ?", (int(key),))
         return found.fetchone()
+
+    def seconds(self, key: int) -> float:
+        found = self._database.execute("SELECT seconds FROM times WHERE key = ?", (int(key),))
+        return (found.fetchone() or (0.0,))[0]
+
+    def _add(self, key: int, hypothesis: Hypothesis) -> None:
+        if not hypothesis.unreadable:
+            text = None if hypothesis.unknown_language else hypothesis.text
+            for table, value in (("texts", text), ("times", hypothesis.seconds)):
+                self._database.execute(f"REPLACE INTO {table} VALUES (?, ?)", (int(key), value))
 
     def transcribe(
         self,
@@ -113,16 +131,10 @@ class TextCache:
                 }
             else:
                 decoded = decode(runner, missing, folder, try_languages=try_languages)
-            texts = (
-                (int(key), None if hypothesis.unknown_language else hypothesis.text)
-                for name, hypotheses in decoded.items()
-                for key, hypothesis in zip(
-                    clips[name]["key"][places[name]], hypotheses, strict=True
-                )
-                if not hypothesis.unreadable
-            )
             with self._database:
-                self._database.executemany("INSERT OR REPLACE INTO texts VALUES (?, ?)", texts)
+                for name, hypotheses in decoded.items():
+                    for pair in zip(clips[name]["key"][places[name]], hypotheses, strict=True):
+                        self._add(*pair)
         return {name: Texts(self, rows, clips[name]) for name, rows in sets.items()}
 
 

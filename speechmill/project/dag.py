@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import psutil
+import yaml
 
 from speechmill.base.environment import LEFT_EXPERIMENT
 from speechmill.base.errors import (
@@ -29,7 +30,7 @@ from speechmill.base.errors import (
     UserError,
     did_you_mean,
 )
-from speechmill.base.paths import CACHE
+from speechmill.base.paths import CACHE, ModelPaths
 from speechmill.params.config import OVERRIDES
 from speechmill.project.experiments import (
     describe_left_experiment,
@@ -85,6 +86,12 @@ class ProjectLock:
     lock_fd: int
 
 
+@dataclass(frozen=True)
+class Experiment:
+    commit: str
+    exports: dict[str, str]  # The hash of each entry's.
+
+
 def stage_graph(
     root: Path, targets: Sequence[str] = (), only: str | None = None
 ) -> dict[str, list[str]]:
@@ -134,6 +141,34 @@ def output_paths(root: Path) -> list[Path]:
     """All that the stages write and DVC tracks, relative to `root`."""
     with _open_repo(root) as repo:
         return [Path(os.path.relpath(output.fs_path)) for output in repo.index.outs]
+
+
+def experiment_exports(root: Path, is_wanted: Callable[[str], bool]) -> dict[str, Experiment]:
+    """By name. Of experiments with one name, made from different commits, it is the latest."""
+    listing = ["git", "for-each-ref", "--sort=committerdate", "--format=%(objectname) %(refname)"]
+    refs = subprocess.run([*listing, "refs/exps/??/*/*"], cwd=root, capture_output=True, text=True)
+    commits = {ref.rpartition("/")[2]: sha for sha, ref in map(str.split, refs.stdout.splitlines())}
+    found = {}
+    for name in filter(is_wanted, commits):
+        show = ["git", "show", f"{commits[name]}:./dvc.lock"]
+        lock = yaml.safe_load(subprocess.run(show, cwd=root, capture_output=True).stdout) or {}
+        outs = (out for stage in lock.get("stages", {}).values() for out in stage.get("outs", ()))
+        paths = {Path(out["path"]): out["md5"] for out in outs}
+        exports = {p.name: md5 for p, md5 in paths.items() if p == ModelPaths(p.name).export}
+        found[name] = Experiment(commits[name], exports)
+    return found
+
+
+def copy_output(root: Path, commit: str, output: Path, to: Path) -> Path:
+    """A stage's output as that commit has it, from DVC's cache or its remote."""
+    with _open_repo(root) as repo, repo.switch(commit):
+        try:
+            repo.dvcfs.get(repo.dvcfs.from_os_path(str(output)), str(to), recursive=True)
+        except FileNotFoundError:
+            raise UserError(
+                f"DVC's cache no longer has its {output}. Run `dvc exp pull`, or run it again."
+            ) from None
+    return to
 
 
 def is_up_to_date(root: Path, stage: str) -> bool:

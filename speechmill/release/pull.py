@@ -6,8 +6,11 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from filelock import FileLock
+from platformdirs import user_cache_path
+
 from speechmill.base.errors import UserError
-from speechmill.base.files import sha256_file
+from speechmill.base.files import fingerprint, sha256_file
 from speechmill.base.progress import progress
 from speechmill.release import catalog
 from speechmill.release.card import model_card
@@ -113,3 +116,14 @@ def _is_there(out: Path, file: str, digest: str) -> bool:
         f"{(in_the_way or [target])[0]} exists and is not part of this release. Nothing was "
         "changed; pull into a new folder."
     )
+
+
+def cached_release(store: Store, name: str, version: str | None, form: str = EXPORT) -> Path:
+    """In the user's cache, where files that pass their checksums are not fetched again."""
+    version = choose_version(store, name, version)
+    require_form(store, name, version, form)
+    folder = user_cache_path("speechmill") / fingerprint(store.url(name)) / f"{version}-{form}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        pull(store, name, folder, version, form)
+    return folder
