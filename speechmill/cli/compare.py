@@ -38,6 +38,7 @@ def compare(
     processes: options.Processes = 1,
     equivalences: options.Equivalences = None,
     across_scripts: options.AcrossScripts = False,
+    spellings: options.Spellings = None,
 ) -> None:
     """Rank models on the same utterances, and show what each mended and broke."""
     from speechmill.comparing.command import PAGE, compare_models
@@ -55,6 +56,6 @@ def compare(
         max_samples=max_samples,
         slices=tuple(slices or ()),
     )
-    rules = scoring_rules(equivalences, across_scripts)
+    rules = scoring_rules(equivalences, across_scripts, spellings)
     print(format_ranking(compare_models(models, corpus, out, settings, rules, processes)))
     print(f"See {out / PAGE}")

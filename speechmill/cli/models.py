@@ -113,6 +113,7 @@ def evaluate(
     processes: options.Processes = 1,
     equivalences: options.Equivalences = None,
     across_scripts: options.AcrossScripts = False,
+    spellings: options.Spellings = None,
 ) -> None:
     """Score a model on a source's test rows, or on all its rows if it declares none."""
     from speechmill.evaluation.reports.results import format_scores
@@ -128,7 +129,7 @@ def evaluate(
         asr=asr,
         slices=tuple(slices or ()),
     )
-    rules = scoring_rules(equivalences, across_scripts)
+    rules = scoring_rules(equivalences, across_scripts, spellings)
     scores = evaluate_source(model, corpus, out, settings, recipe, processes, rules)
     print(format_scores(scores, f"{scores['utterances']:,} utterances:"))
     print(f"See {out / REPORT}")

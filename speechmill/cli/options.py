@@ -38,6 +38,9 @@ Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.")]
 Equivalences = Annotated[
     Path | None, typer.Option(help="A YAML file of spellings to accept, as `- [Acme, Ackmee]`.")
 ]
+Spellings = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="References that list accepted spellings.")
+]
 AcrossScripts = Annotated[
     bool, typer.Option("--across-scripts", help="A Latin word equals its Indic spelling.")
 ]

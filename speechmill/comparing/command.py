@@ -17,8 +17,9 @@ from speechmill.corpus.opening import cleaned_folder
 from speechmill.corpus.rows import Rows
 from speechmill.corpus.sampling import evenly
 from speechmill.corpus.settings import CorpusSettings
-from speechmill.corpus.store import Corpus
+from speechmill.corpus.store import Corpus, Utterance
 from speechmill.evaluation.recognition.slices import Groups, read_slices
+from speechmill.evaluation.recognition.spellings import with_spellings
 from speechmill.inference.evaluate import as_test_set
 from speechmill.inference.passes import resumable
 from speechmill.params.config import load_params
@@ -45,11 +46,13 @@ def compare_models(
         raise UserError("Outside a project, name the audio to compare on with --on SOURCE.")
     require_free(out, "compare", _FILES, _earlier_files(out))
     candidates = find_candidates(names, root)
-    with resumable(out / _SCRATCH) as scratch, _test_rows(source, root, settings, scratch) as test:
-        rows, slices = test
-        ranking = rank(
-            *transcribe_all(candidates, rows, settings, processes, scratch), rows, slices, rules
-        )
+    with (
+        resumable(out / _SCRATCH) as scratch,
+        _test_rows(source, root, settings, rules.spellings, scratch) as test,
+    ):
+        rows, references, slices = test
+        found, failed = transcribe_all(candidates, rows, settings, processes, scratch)
+        ranking = rank(found, failed, [*references], slices, rules)
         table = [row | {"format_version": _FORMAT_VERSION} for row in ranking.rows]
         write_json(scratch / RANKING, table)
         _write_texts(ranking, scratch / TEXTS)
@@ -60,15 +63,20 @@ def compare_models(
 
 @contextmanager
 def _test_rows(
-    source: CorpusSettings | None, root: Path | None, settings: EvaluateSettings, scratch: Path
-) -> Iterator[tuple[Rows, dict[str, Groups]]]:
-    """With their slices: those asked for, or else the entries' own, or else by duration."""
+    source: CorpusSettings | None,
+    root: Path | None,
+    settings: EvaluateSettings,
+    column: str | None,
+    scratch: Path,
+) -> Iterator[tuple[Rows, Sequence[Utterance], dict[str, Groups]]]:
+    """With their references, and the slices that are asked for, the entries' own, or duration."""
     asked = "--slice" if settings.slices else None
     if source:
         rules, where = as_test_set(source), source.sources[0].path
         with open_test_rows(rules, where, Path.cwd(), scratch, settings.max_samples) as rows:
             names, cleaned = settings.slices or ("duration_s",), cleaned_folder(where, scratch)
-            yield rows, read_slices(rules, Path.cwd(), cleaned, rows, names, asked)
+            references = with_spellings(rules, Path.cwd(), cleaned, rows, column)
+            yield rows, references, read_slices(rules, Path.cwd(), cleaned, rows, names, asked)
         return
     with chdir(root or ROOT):
         if not CORPUS.exists():
@@ -80,7 +88,8 @@ def _test_rows(
             raise UserError("The project's test split is empty. Name other audio with --on.")
         own = tuple(name for entry in params.models.values() for name in entry.evaluate.slices)
         names = settings.slices or own or ("duration_s",)
-        yield rows, read_slices(params.corpus, ROOT, CLEANED, rows, names, asked)
+        references = with_spellings(params.corpus, ROOT, CLEANED, rows, column, required=False)
+        yield rows, references, read_slices(params.corpus, ROOT, CLEANED, rows, names, asked)
 
 
 def _write_texts(ranking: Ranking, out: Path) -> None:

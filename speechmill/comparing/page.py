@@ -14,6 +14,7 @@ from speechmill.audio.reader import AudioError, AudioReader
 from speechmill.base.pages import write_page
 from speechmill.comparing.differences import errors_of, only_in
 from speechmill.comparing.ranking import Ranking, paired_test, verdict
+from speechmill.text.writing.accepted import as_written
 
 _RATE, _PLAYED_S = 16_000, 30
 _ALL_PAIRS_UP_TO = 4  # Models.
@@ -68,6 +69,7 @@ def write_comparison(ranking: Ranking, out: Path) -> None:
         speed=_speed,
         size=_size,
         verdict=verdict,
+        as_written=as_written,
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from speechmill.base.errors import UserError
 from speechmill.comparing.transcripts import Transcripts
-from speechmill.corpus.rows import Rows
+from speechmill.corpus.store import Utterance
 from speechmill.evaluation.errors.intervals import compare, speaker_numbers
 from speechmill.evaluation.recognition.assessment import ScoredSet
 from speechmill.evaluation.recognition.slices import Groups
@@ -29,12 +29,11 @@ class Ranking:
 def rank(
     models: Sequence[Transcripts],
     failed: Mapping[str, str],
-    rows: Rows,
+    utterances: Sequence[Utterance],
     slices: Mapping[str, Groups],
     rules: Rules,
 ) -> Ranking:
     """Only the languages that every model lacks are left out, as far as some model has the rest."""
-    utterances = [*rows]
     absent = min((model.lacks for model in models), key=len, default=set())
     if absent >= {u.language for u in utterances}:
         absent = set()
@@ -47,7 +46,7 @@ def rank(
         reasons = "".join(f"\n  {name}: {why}" for name, why in not_ranked.items())
         raise UserError(f"No model can be ranked.{reasons}")
     known = np.array([u.language not in absent for u in utterances])
-    trained = np.isin(rows.numbers, [row for model in models for row in model.trained_rows])
+    trained = np.array([any(u.row in m.trained_rows for m in models) for u in utterances])
     shared = known & np.array([all(u.row in m.by_row for m in models) for u in utterances])
     if not shared.any():
         raise UserError(

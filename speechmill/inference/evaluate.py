@@ -11,6 +11,7 @@ from speechmill.corpus.opening import cleaned_folder
 from speechmill.corpus.settings import MAIN_TEST_SET, CorpusSettings
 from speechmill.evaluation.recognition.assessment import ScoredSet
 from speechmill.evaluation.recognition.slices import read_slices
+from speechmill.evaluation.recognition.spellings import with_spellings
 from speechmill.evaluation.reports.report import write_report
 from speechmill.evaluation.reports.results import FINDINGS, result_names, write_results
 from speechmill.inference.decode import decode
@@ -61,8 +62,9 @@ def evaluate_source(
         else:
             cleaned = cleaned_folder(where, scratch)
             slices = read_slices(rules, Path.cwd(), cleaned, rows, settings.slices, "--slice")
+            references = with_spellings(rules, Path.cwd(), cleaned, rows, scoring.spellings)
             decoded = decode(runner, {MAIN_TEST_SET: rows}, scratch / "decoded")
-            scored = ScoredSet(rows, decoded[MAIN_TEST_SET], slices, scoring)
+            scored = ScoredSet(references, decoded[MAIN_TEST_SET], slices, scoring)
         scored.trained_ids = trained_ids
         remove(aside := scratch / "results")
         aside.mkdir()

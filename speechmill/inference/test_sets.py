@@ -17,6 +17,7 @@ from speechmill.corpus.trained import trained_on
 from speechmill.evaluation.recognition.assessment import ScoredSet
 from speechmill.evaluation.recognition.overlap import Overlap, find_overlap
 from speechmill.evaluation.recognition.slices import read_slices
+from speechmill.evaluation.recognition.spellings import with_spellings
 from speechmill.evaluation.synthesis.prompts import choose_prompts
 from speechmill.evaluation.synthesis.roundtrip import round_trip_requests
 from speechmill.evaluation.synthesis.samples import fixed_samples
@@ -27,6 +28,7 @@ from speechmill.inference.passes import resumable
 from speechmill.inference.runner import Runner
 from speechmill.modeling.judge import describe_judge, fetch_judge
 from speechmill.params.config import Params
+from speechmill.text.writing.accepted import lists_spellings
 from speechmill.text.writing.rules import USUAL, Rules
 
 
@@ -65,10 +67,23 @@ def decode_test_sets(params: Params, name: str) -> Iterator[dict[str, ScoredSet]
             )
             needed_by = where if key == MAIN_TEST_SET else None
             slices[key] = read_slices(rules, ROOT, cleaned, sets[key], settings.slices, needed_by)
+        references = {
+            key: with_spellings(
+                rules, ROOT, cleaned, sets[key], params.scoring.spellings, required=False
+            )
+            for key, (rules, cleaned) in sources.items()
+        }
+        if params.scoring.spellings and not any(
+            lists_spellings(u.transcript) for rows in references.values() for u in rows
+        ):
+            raise UserError(
+                "params.yaml, scoring.spellings: no test row has a value in the column "
+                f'"{params.scoring.spellings}". Name another, or remove the key.'
+            )
         hypotheses = decode(runner, sets, scratch / "decoded")
         scored = {
             key: ScoredSet(rows, hypotheses[key], slices[key], params.scoring)
-            for key, rows in sets.items()
+            for key, rows in references.items()
         }
         readable = {key: scored[key].utterances for key in sets}
         bases = opened.enter_context(decode_base(runner.entry, readable, scratch))

@@ -9,7 +9,9 @@ from speechmill.params.yaml_files import read_yaml
 from speechmill.text.writing.rules import Rules
 
 
-def scoring_rules(equivalences: Path | None = None, across_scripts: bool = False) -> Rules:
+def scoring_rules(
+    equivalences: Path | None = None, across_scripts: bool = False, spellings: str | None = None
+) -> Rules:
     """`equivalences` is a YAML file like `scoring.equivalences`, and adds to those."""
     root = nearest_root()
     own = parse_settings(
@@ -21,4 +23,8 @@ def scoring_rules(equivalences: Path | None = None, across_scripts: bool = False
             raise UserError(f"--equivalences: {equivalences} is not a file.")
         listed = {"equivalences": read_yaml(equivalences) or ()}
         groups += parse_settings(Rules, listed, file=str(equivalences)).equivalences
-    return Rules(equivalences=groups, across_scripts=across_scripts or own.across_scripts)
+    return Rules(
+        equivalences=groups,
+        across_scripts=across_scripts or own.across_scripts,
+        spellings=spellings or own.spellings,
+    )

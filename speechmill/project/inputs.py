@@ -42,11 +42,15 @@ def settings_of(params: Params, stage: str, name: str | None = None) -> dict[str
     if name is None:
         return params.corpus.clean_inputs() if stage == "clean" else params.corpus.index_inputs()
     own_rules = params.scoring.model_dump(mode="json", exclude_defaults=True)
-    scoring = {"scoring": own_rules} if own_rules else {}
     if stage == AUDIT:
         audit = params.audit[name]
+        own_rules.pop("spellings", None)  # Only test rows are scored by those.
         training = {} if audit.model else settings_of(params, "train", name)
-        return {"audit": audit.model_dump(mode="json"), **training, **scoring}
+        return {
+            "audit": audit.model_dump(mode="json"),
+            **training,
+            **(own_rules and {"scoring": own_rules}),
+        }
     entry = params.model(name)
     values = entry.model_dump(mode="json")
     train = values.pop("train")
@@ -67,7 +71,11 @@ def settings_of(params: Params, stage: str, name: str | None = None) -> dict[str
             **{key: values[key] for key in ("model", "features", "batch")},
             "train": entry.train.learning(),
         },
-        "evaluate": {**values["evaluate"], "test_sets": _test_sets(params), **scoring},
+        "evaluate": {
+            **values["evaluate"],
+            "test_sets": _test_sets(params),
+            **(own_rules and {"scoring": own_rules}),
+        },
         "convert": values.get("convert", {}),
         "publish": params.publish.model_dump(mode="json"),
     }

@@ -34,8 +34,9 @@ def write_inventory(params: Params, out: Path) -> None:
         for key in params.corpus.test_sets
     }
     for name, entry in params.models.items():
-        # Slices are read from the manifests, whose other columns never reach the corpus.
-        scored = [test_sets, sources["manifests"]] if entry.evaluate.slices else test_sets
+        # Slices and spellings come from the manifests, whose other columns never reach the corpus.
+        reads_columns = entry.evaluate.slices or params.scoring.spellings
+        scored = [test_sets, sources["manifests"]] if reads_columns else test_sets
         _write_model(params, name, fingerprint(sources["audio"]), fingerprint(scored), out)
 
 

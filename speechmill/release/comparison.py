@@ -32,6 +32,7 @@ from speechmill.release.gate import Live, NoSpeech, apply_gate
 from speechmill.release.paired import Row
 from speechmill.release.pull import pull
 from speechmill.release.store import Store
+from speechmill.text.writing.accepted import lists_spellings
 
 _IDS_SHOWN = 5
 _COPY = re.compile(r"v\d+-[0-9a-f]+(\.sqlite(-wal|-shm|-journal)?)?")  # A release, or its texts.
@@ -161,7 +162,9 @@ def _reopen(
             raise _changed("The judge", name)
     pairs = zip(utterances, shared("sample_id", "reference"), strict=True)
     if len(utterances) < len(numbers) or any(
-        (u.sample_id, u.transcript) != (row["sample_id"], row["reference"]) for u, row in pairs
+        u.sample_id != row["sample_id"]
+        or (u.transcript != row["reference"] and not lists_spellings(row["reference"]))
+        for u, row in pairs
     ):
         raise _changed("The test set", name)
     return utterances

@@ -4,6 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
+import polars as pl
 import pytest
 import soundfile
 import yaml
@@ -80,8 +81,8 @@ def root(tmp_path, monkeypatch):
     return tmp_path
 
 
-def compare(*words):
-    words = ["compare", *words, "--on", "rows.tsv", "--out", "out"]
+def compare(*words, source="rows.tsv"):
+    words = ["compare", *words, "--on", source, "--out", "out"]
     output = CliRunner().invoke(app, words, catch_exceptions=False).stdout
     ranking = json.loads(Path("out/ranking.json").read_text())
     return {row["model"]: row for row in ranking}, output
@@ -125,6 +126,25 @@ def test_a_model_that_lacks_a_language_is_named_and_the_others_are_ranked(root):
     ranking, output = compare("narrow", "wide")
     assert [*ranking] == ["wide"] and ranking["wide"]["utterances"] == 24
     assert "Not ranked: narrow. It lacks de." in output
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_a_column_of_accepted_spellings_is_the_reference(root, kind):
+    listed = [["cat"], ["dog", "qog"], ["elk"]]
+    accepted = {1: listed if kind == "jsonl" else json.dumps(listed)}
+    rows = pl.DataFrame(
+        [{"path": f"{n}.wav", "text": TEXTS[n], "ok": accepted.get(n)} for n in range(4)]
+    )
+    (rows.write_ndjson if kind == "jsonl" else rows.write_parquet)(source := f"few.{kind}")
+    options = ["--language", "en", "--spellings", "ok"]
+
+    assert compare("fair", *options, source=source)[0]["fair"]["errors"] == 1
+    CliRunner().invoke(
+        app, ["evaluate", "fair", source, "--out", "one", *options], catch_exceptions=False
+    )
+    assert json.loads((root / "one/metrics.json").read_text())["errors"] == 1
+    with pytest.raises(UserError, match='no row of the test set has a value for "okk"'):
+        compare("fair", "--language", "en", "--spellings", "okk", source=source)
 
 
 def test_it_replaces_no_file_of_the_users_and_needs_one_model(root):

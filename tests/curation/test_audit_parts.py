@@ -1,5 +1,7 @@
 """The audit's measures, threshold and actions, on numbers that can be checked by hand."""
 
+from unittest import mock
+
 import numpy as np
 import polars as pl
 import pytest
@@ -10,14 +12,17 @@ from speechmill.corpus.relabelled import AuditChanges
 from speechmill.curation.audit.actions import decide
 from speechmill.curation.audit.evidence import ctc_evidence, decoder_evidence
 from speechmill.curation.audit.folds import shortened
+from speechmill.curation.audit.review import mark_differences
 from speechmill.curation.audit.sound import clipped_share, find_originals, sketch
 from speechmill.curation.audit.style import in_style_of
+from speechmill.curation.audit.task import _in_style
 from speechmill.curation.audit.threshold import MEASURES, Scale
 from speechmill.evaluation.transcriber import Likelihood, Word
 from speechmill.modeling.ctc_likelihood import Alphabet
 from speechmill.params.auditing import THRESHOLD, AuditSettings
 from speechmill.params.entry import Batching, ModelSettings
 from speechmill.params.training import TrainSettings
+from speechmill.text.writing.rules import USUAL
 
 TOKENS = "_|abcdefghijklmnopqrstuvwxyz"
 SAID = "the quick brown fox jumps over my lazy dog"
@@ -150,3 +155,13 @@ def test_the_audits_own_run_is_short_and_never_starts_from_weights_that_saw_the_
     entry = ModelSettings(recipe="ctc", batch=Batching(), train=train)
     short = shortened(entry, 0.4).train
     assert (short.steps, short.warmup_steps, short.warm_start) == (400, 40, False)
+
+
+def test_a_text_is_judged_as_the_model_would_write_it():
+    row = mock.Mock(transcript="It costs $25, Mr. Hale", language="en")
+    right = "IT COSTS TWENTY FIVE DOLLARS MISTER HALE"
+    assert _in_style(row, right, USUAL) == right
+    wrong = right.replace("FIVE", "SIX")
+    assert _in_style(row, wrong, USUAL) == "It costs twenty five dollars, Mr. Hale"
+    given, _ = mark_differences(row.transcript, right.replace("IT", "HE"), "en")
+    assert [piece for piece, differs in given if differs] == ["It "]

@@ -29,6 +29,7 @@ def read_slots(reference: str) -> list[list[str]]:
         slots = json.loads(reference)
     except (ValueError, RecursionError):
         slots = [None]
+    slots = slots if isinstance(slots, list) else [None]
     if not all(isinstance(s, list) and all(isinstance(way, str) for way in s) for s in slots):
         raise UserError(
             f"The reference {reference[:40]!r} is not a JSON list of lists of texts. Write "

@@ -16,6 +16,7 @@ class Rules(Settings):
 
     equivalences: tuple[tuple[str, ...], ...] = ()  # Groups of words or phrases.
     across_scripts: bool = False
+    spellings: str | None = None  # A column of the manifests, with references that list them.
 
     @field_validator("equivalences", mode="before")
     @classmethod
@@ -32,7 +33,7 @@ class Rules(Settings):
     @property
     def version(self) -> str:
         """Two scores can be compared only if this is the same for both."""
-        own = [sorted(map(sorted, self.equivalences)), self.across_scripts]
+        own = [sorted(map(sorted, self.equivalences)), self.across_scripts, self.spellings]
         return f"{VERSION}+{fingerprint(own)[:8]}" if any(own) else str(VERSION)
 
 

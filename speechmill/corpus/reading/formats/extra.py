@@ -1,5 +1,6 @@
 """A manifest's other columns, which are read only where a filter or a slice names them."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,6 +23,9 @@ def match_extra(names: Sequence[str], wanted: Sequence[str]) -> dict[str, str]:
 
 
 def extra_fields(fields: Mapping[str, Any], wanted: Sequence[str]) -> dict[str, Any]:
-    """Of a JSON object. Its `true` becomes the text that a table would have."""
+    """Of a JSON object. Its `true` and its lists become the text that a table would have."""
     values = {ours: fields[theirs] for ours, theirs in match_extra([*fields], wanted).items()}
-    return {key: str(v).lower() if isinstance(v, bool) else v for key, v in values.items()}
+    return {
+        key: json.dumps(v, ensure_ascii=False, default=str) if isinstance(v, bool | list) else v
+        for key, v in values.items()
+    }
