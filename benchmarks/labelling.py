@@ -70,6 +70,7 @@ def label(folder: Path, out: Path, beams: int, short_window: bool) -> None:
             clip = corpus.utterances(corpus.rows("dev")[:1])
             convert_model(open_model(export), "ct2-int8", model, clip, limit=1, short_window=True)
     command = ["speechmill", "label", model, folder / "rest.parquet", "--beams", str(beams)]
+    command += ["--min-confidence", "0"]  # `--drop` filters them.
     subprocess.run([*command, "--out", out], check=True)
 
 

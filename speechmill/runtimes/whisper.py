@@ -27,6 +27,8 @@ _FRAMES_PER_SECOND, _POSITIONS_PER_SECOND = 100, 50
 
 
 class CT2Whisper(EncodingTranscriber):
+    pads_to_window = True
+
     def __init__(self, folder: Path, about: Converted, gpu: int | None) -> None:
         self._folder, self._about = folder, about
         self._model = ctranslate2.models.Whisper(

@@ -18,10 +18,13 @@ pytestmark = pytest.mark.cluster
 
 
 @pytest.mark.parametrize("name", ["label", "align"])
-def test_kills_and_two_ranks_give_the_rows_of_one_run(name, real_data, run, tmp_path):
+def test_kills_and_two_ranks_give_the_rows_of_one_run(name, run, tmp_path):
     tone_project(tmp_path)
     if name == "label":
-        inputs = [real_data / "librispeech/*/*.flac", "--batch-seconds", "12"]
+        (tmp_path / "raw").mkdir()
+        for number, line in enumerate(sentences(120)):
+            soundfile.write(tmp_path / f"raw/{number}.flac", say(line), RATE)
+        inputs = ["raw", "--batch-seconds", "12"]
     else:
         said = sentences(270)
         soundfile.write(tmp_path / "talk.flac", say((" " * 9).join(said)), RATE)
