@@ -19,9 +19,9 @@ class UpsampledParakeetConfig(ParakeetEncoderConfig):
     model_type = "upsampled_parakeet_ctc"
     vocab_size: int = 3
     head_reads: list[int] | None = None  # The layers whose outputs it joins, counted from 1.
-    head_width: int = 256
-    head_layers: int = 2
-    head_dropout: float | int = 0.1
+    head_width: int = 192
+    head_layers: int = 1
+    head_dropout: float | int = 0.1  # Twice as much for the encoder's channels.
     upsampling: int = 3
 
 
@@ -55,9 +55,8 @@ class Upsampler(nn.Module):
     def forward(self, layers: list[Tensor], heard: Tensor) -> Tensor:
         """Each of `layers` is [batch, frames, width], and `heard` is [batch, frames]."""
         hidden = torch.cat([functional.layer_norm(each, each.shape[2:]) for each in layers], 2)
-        if self.training:  # A channel is dropped for the whole clip, as in another voice.
-            hidden = hidden * functional.dropout(torch.ones_like(hidden[:, :1]), self.dropout)
-        hidden, heard = self.join(hidden), heard[..., None]
+        hidden = self._join_roughly(hidden) if self.training else self.join(hidden)
+        heard = heard[..., None]
         for block in self.slow:
             hidden = block(hidden, heard)
         hidden = self.split(hidden).unflatten(2, (self.factor, -1)).flatten(1, 2)
@@ -65,6 +64,15 @@ class Upsampler(nn.Module):
         for block in self.fast:
             hidden = block(hidden, heard)
         return self.norm(hidden)
+
+    def _join_roughly(self, hidden: Tensor) -> Tensor:
+        """Drops channels for the whole clip, as in another voice, and adds noise to the rest.
+
+        The noise is drawn for the few outputs, with the spread that the many inputs' would give.
+        """
+        kept = functional.dropout(torch.ones_like(hidden[:, :1]), min(2 * self.dropout, 0.5))
+        joined = self.join(hidden * kept)
+        return joined + torch.randn_like(joined) * (4 * self.dropout * self.join.weight.norm(dim=1))
 
 
 class UpsampledParakeetForCTC(ParakeetPreTrainedModel):

@@ -25,8 +25,8 @@ class HeadOptions(Settings):
     """The network between Parakeet's encoder and the tokens."""
 
     reads: tuple[PositiveInt, ...] = ()  # Layers, from 1, besides the last one.
-    width: int = Field(256, ge=2)
-    layers: NonNegativeInt = 2  # Before the frames are multiplied, and again after.
+    width: int = Field(192, ge=2)
+    layers: NonNegativeInt = 1  # Before the frames are multiplied, and again after.
     upsampling: PositiveInt = 3
 
 
@@ -36,6 +36,7 @@ class Options(Settings):
     pool_after: NonNegativeInt | None = None  # Layers of Whisper's encoder at the full frame rate.
     layers: PositiveInt | None = added(None)  # Of the encoder. Those above are cut off.
     head: HeadOptions = added(HeadOptions())
+    consistency_weight: float = added(0.0, ge=0)  # Of the divergence between two masked views.
     decoder: Literal["greedy", "language_model"] = "greedy"
     language_model: LanguageModelOptions = LanguageModelOptions()
 

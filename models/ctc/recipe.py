@@ -14,7 +14,7 @@ from speechmill.base.errors import UserError
 from speechmill.base.progress import note
 from speechmill.corpus.store import Corpus, Utterance
 from speechmill.modeling.collation import encode_transcripts, pad_rows
-from speechmill.modeling.losses import collate_ctc, ctc_loss
+from speechmill.modeling.losses import collate_ctc
 from speechmill.modeling.pretrained import SMALL_FILES, fetch_pretrained
 from speechmill.modeling.recipe import require_attention
 from speechmill.recipe import Batch, Example, Measure, ModelSettings, SpeechToText, Texts
@@ -22,12 +22,12 @@ from speechmill.runtimes import ctc_decoding as decoding
 from speechmill.text.tokenizers import load_tokenizer
 
 from . import review, tuning
-from .encoders import Encoder, Masks, Wav2Vec2Encoder, open_encoder
+from .encoders import Encoder, Wav2Vec2Encoder, open_encoder
 from .inference import CTCTranscriber, log_probabilities
 from .language_model import write_language_model
+from .model import ModelWithLoss
 from .options import Options
 from .vocabulary import (
-    BLANK_ID,
     UNKNOWN_ID,
     frames_needed,
     replace_head,
@@ -53,33 +53,6 @@ def _encoder(settings: ModelSettings) -> Encoder:
     return encoder
 
 
-class ModelWithLoss(nn.Module):
-    """Only `asr` is exported."""
-
-    def __init__(self, asr: Any, encoder: Encoder, masks: Masks) -> None:
-        super().__init__()
-        self.asr, self._encoder, self._masks = asr, encoder, masks
-
-    def forward(self, text: Tensor, text_lengths: Tensor, **audio: Tensor) -> dict[str, Tensor]:
-        return {"ctc": ctc_loss(*self.logits(audio), text, text_lengths, blank=BLANK_ID)}
-
-    def logits(self, audio: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """Of `inputs`, or of stored `states`, with their `lengths`. Also each clip's frames."""
-        encoder, masks = self._encoder, self._masks if self.training else None
-        if encoder.top_layers is None:
-            logits = encoder.logits(self.asr, audio["inputs"], audio["lengths"], masks)
-            return logits, encoder.frames(audio["lengths"])
-        is_stored = "states" in audio
-        states, steps = (audio["states"], audio["lengths"]) if is_stored else self.lower(audio)
-        logits = encoder.upper(self.asr, states.float(), steps, masks)
-        return logits, steps * encoder.frames_per_step
-
-    def lower(self, audio: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """Rounded as it is stored, so that a run learns the same either way."""
-        states, steps = self._encoder.lower(self.asr, audio["inputs"], audio["lengths"])
-        return states.half(), steps
-
-
 class CTC(SpeechToText):
     lora_targets = r".*\.([qkvo]_proj|out_proj|(fc|linear)[12]|intermediate_dense|output_dense)"
     lora_trained = r".*(lm_head|unpool|upsampler)\..*"
@@ -88,6 +61,7 @@ class CTC(SpeechToText):
         super().__init__(settings, tokenizer)
         self._folder, self._encoder = tokenizer, _encoder(settings)
         self._tokenizer = load_tokenizer(tokenizer)
+        self._consistency = Options.model_validate(settings.model).consistency_weight
         self._decode = decoding.TextDecoder(tokenizer, tokens_of(self._tokenizer))
         self.sample_rate = self._encoder.extractor.sampling_rate
 
@@ -156,7 +130,8 @@ class CTC(SpeechToText):
         # A transcript that is too long for its frames has no loss, so its tokens do not count.
         rooms = zip(texts, frames.tolist(), strict=True)
         tokens = sum(len(ids) for ids, room in rooms if frames_needed(ids) <= room)
-        return Batch({**audio, "lengths": lengths, **collate_ctc(texts)}, {"ctc": tokens})
+        counts = {"ctc": tokens} | ({"consistency": tokens} if self._consistency else {})
+        return Batch({**audio, "lengths": lengths, **collate_ctc(texts)}, counts)
 
     def build(self) -> ModelWithLoss:
         train, encoder = self.settings.train, _encoder(self.settings)
@@ -165,7 +140,11 @@ class CTC(SpeechToText):
         asr = encoder.load_for_training(folder, train.dropout)
         replace_head(asr, tokens_of(self._tokenizer), folder)
         asr.set_attn_implementation(train.attention)
-        return ModelWithLoss(asr, encoder, train.spec_augment.model_dump())
+        masks = train.spec_augment.model_dump()
+        return ModelWithLoss(asr, encoder, masks, consistency=bool(self._consistency))
+
+    def loss_weights(self, step: int) -> Mapping[str, float]:
+        return {"consistency": self._consistency}
 
     def groups(self, model: Any) -> Mapping[str, Sequence[nn.Module]]:
         convolutions, transformer = self._encoder.parts(model.asr)

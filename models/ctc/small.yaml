@@ -3,7 +3,8 @@
 pretrained: nvidia/parakeet-tdt-0.6b-v3
 model:
   layers: 8
-  head: {reads: [4, 6], width: 256, layers: 2}
+  head: {reads: [4, 6], width: 192, layers: 1}
+  consistency_weight: 0.3
   decoder: language_model
   language_model: {beams: 64}
 features:
@@ -14,17 +15,17 @@ batch:
   looseness: 0.1
 train:
   top_layers: 0
-  epochs: 25
+  epochs: 20
   micro_batches: 1
-  learning_rate: 3.0e-3
-  warmup_ratio: 0.05
+  learning_rate: 4.0e-3
+  warmup_ratio: 0.04
   schedule: linear
   betas: [0.9, 0.98]
-  weight_decay: 0.1
+  weight_decay: 0.05
   groups:
     encoder: {learning_rate: 5.0e-5}   # For more top_layers.
-  dropout: 0.2
-  spec_augment: {time_masks: 3, time_frames: 2}
+  dropout: 0.1
+  spec_augment: {time_masks: 8, time_frames: 2}
   export: last
   dev_metric: cer
   evaluate_every: 10%

@@ -12,6 +12,7 @@ from speechmill.base.errors import UserError
 from speechmill.base.files import fingerprint, sha256_file
 from speechmill.base.progress import progress
 from speechmill.conversion.stock.calls import export_call
+from speechmill.params.decoding import only_decodes
 from speechmill.release import catalog
 from speechmill.release.card import model_card
 from speechmill.release.catalog import CARD, MANIFEST, Manifest, Pointer, Verdict
@@ -58,7 +59,11 @@ def publish(
         has_live_weights = bool(live) and (
             version == live or has_weights(store, name, str(live), files, weights)
         )
-        if version == live or (has_live_weights and _is_of_run(store, name, str(live), lineage)):
+        if version == live or (
+            has_live_weights
+            and _is_of_run(store, name, str(live), lineage)
+            and _decodes_alike(store, name, str(live), files)
+        ):
             verdict = Verdict()
         elif pointer and (held := _rolled_back(store, name, pointer, files, weights)):
             reason = f"It has the weights of {held}, which was rolled back."
@@ -125,6 +130,12 @@ def rollback(store: Store, name: str, to: str | None = None) -> str:
 def _is_of_run(store: Store, name: str, version: str, lineage: dict[str, Any]) -> bool:
     theirs = catalog.read_manifest(store, name, version)[0].lineage
     return theirs.get("fingerprint") == lineage.get("fingerprint")
+
+
+def _decodes_alike(store: Store, name: str, version: str, files: dict[str, str]) -> bool:
+    """One run is exported again with each new language model."""
+    theirs = catalog.read_manifest(store, name, version)[0].files
+    return not any(only_decodes(Path(file)) for file, _ in theirs.items() ^ files.items())
 
 
 def _rolled_back(

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.distributions import Categorical, kl_divergence
 from transformers import AutoModel, WhisperConfig, WhisperModel
 
 from speechmill.base.errors import UserError
@@ -54,7 +55,7 @@ def test_an_export_has_frames_for_characters_and_runs_in_stock_transformers(
     parakeet, examples, tmp_path
 ):
     recipe, export = small(parakeet, tmp_path / "tokenizer"), tmp_path / "export"
-    assert recipe.collate(examples[:1], RNG).counts == {"ctc": 8}  # 10 frames, of the encoder's 8.
+    assert recipe.collate(examples[:1], RNG).counts["ctc"] == 8  # 10 frames, of the encoder's 8.
     model = with_random_head(build_model(recipe)).eval()
     recipe.export(model, export)
     loaded, clips = recipe.load(export, CPU), [example.audio for example in examples]
@@ -113,6 +114,21 @@ def test_stored_layers_give_the_loss_of_the_whole_model(
     loss = split.eval()(**stored.tensors)["ctc"].item()
     assert loss == pytest.approx(split(**heard.tensors)["ctc"].item(), rel=1e-6)
     assert loss == pytest.approx(expected["ctc"].item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("top_layers", [0, None])
+def test_consistency_is_the_divergence_of_two_views(parakeet, examples, tmp_path, top_layers):
+    recipe = small(parakeet, tmp_path / "tokenizer", top_layers=top_layers)
+    model = with_random_head(build_model(recipe))
+    tensors = recipe.collate(examples, RNG).tensors
+    torch.manual_seed(0)
+    losses = model(**tensors)
+    torch.manual_seed(0)
+    logits, frames = model.logits(tensors, views=2)
+    views = [Categorical(logits=row[:n]) for row, n in zip(logits, frames, strict=True)]
+    expected = sum(kl_divergence(views[at - 3], views[at]).sum() for at in range(6)) / 2
+    assert 0 < losses["consistency"].item() == pytest.approx(expected.item(), 1e-3)
+    assert model.eval()(**tensors)["consistency"] == 0
 
 
 def test_more_layers_than_the_encoder_has_are_refused(parakeet, tmp_path):

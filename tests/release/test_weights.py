@@ -74,7 +74,9 @@ def test_the_live_weights_are_never_published_again(store, tmp_path, is_old):
     same_run = ask(again, "first", lambda live: pytest.fail("It needs no verdict."))
     for receipt in (same_run, ask(again, "renamed", finding(0))):
         assert (receipt.outcome, receipt.live, store.list("")) == ("unchanged", live, before)
-    # As with another language model.
+    assert ask(again, "another", finding(3)).outcome == "published"
+    (again / "language_model.arpa.gz").write_bytes(b"the same run, with a language model")
+    assert ask(again, "another", finding(0)).outcome == "unchanged"
     assert ask(again, "another", finding(3)).outcome == "published"
 
 
