@@ -154,7 +154,7 @@ def _blocks(source: _Source, from_s: float = 0) -> Iterator[tuple[int, np.ndarra
     if from_s > source.delay_s + _LEAD_IN_S and source.table_s and stream.time_base:
         container.seek(int((origin_s + from_s - _LEAD_IN_S) / stream.time_base), stream=stream)
         position = None
-    may_jump = container.format.flags & av.format.Flags.ts_discont.value
+    may_jump = av.format.Flags.ts_discont in av.format.Flags(container.format.flags)
     longest_gap_s = _LONGEST_BROADCAST_GAP_S if may_jump else _LONGEST_GAP_S
     to_float, form = av.AudioResampler("flt"), None
     for frame in container.decode(stream):
