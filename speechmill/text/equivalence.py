@@ -31,6 +31,10 @@ def as_compared(
 
     What the reference writes as one word stays one: "25" becomes "twenty‿five".
     """
+    is_usual = language == "en" and not rules.equivalences
+    one = english.plain(reference) if is_usual else None
+    if one and (other := one if hypothesis == reference else english.plain(hypothesis)):
+        return one, other
     if lists_spellings(reference):
         sides = [Words(t.split(), []) for t in closest_spellings(reference, hypothesis, language)]
     else:
@@ -50,8 +54,11 @@ def _agree(reference: Words, hypothesis: Words) -> tuple[list[str], list[str]]:
     expected: list[str] = []
     heard: list[str] = []
     for ours, theirs in stretches(reference, hypothesis):
-        said = closest(_with_spellings_of(ours.words, theirs), ours.words).words
-        left, right = as_units(closest(_with_spellings_of(said, ours), said), said)
+        if theirs.choices:
+            theirs = closest(_with_spellings_of(ours.words, theirs), ours.words)
+        if ours.choices:
+            ours = closest(_with_spellings_of(theirs.words, ours), theirs.words)
+        left, right = as_units(ours, theirs.words)
         expected += left
         heard += right
     return expected, heard
@@ -91,16 +98,18 @@ def _number(written: str, language: str | None) -> tuple[str, ...]:
 
 
 def _add_words(found: Words, text: str, language: str | None) -> None:
-    normalized = normalize(english.marked(text) if language == "en" else text, language)
-    words = normalized.split()
-    if language != "en" or english.is_plain(normalized, words):
-        found.words.extend(words)
+    if language != "en":
+        found.words.extend(normalize(text, language).split())
         return
-    for word in words:
-        ways, at = english.ways(word), len(found.words)
+    words, places = english.read(text)
+    done = 0
+    for place in places:
+        found.words.extend(words[done:place])
+        ways, at, done = english.ways(words[place]), len(found.words), place + 1
         found.words.extend(ways[0].split())
         if len(ways) > 1 or " " in ways[0]:
             found.choices.append(Choice(at, len(found.words), ways[1:]))
+    found.words.extend(words[done:])
 
 
 def _with_spellings_of(other: list[str], text: Words) -> Words:

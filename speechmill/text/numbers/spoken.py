@@ -44,6 +44,8 @@ def pieces(text: str, language: str | None) -> Iterator[list[str]]:
 
 
 def has_digits(text: str) -> bool:
+    if text.isascii():  # This is several times as fast as a search.
+        return len(text.encode().translate(None, b"0123456789")) < len(text)
     return bool(_HAS_DIGIT.search(text))
 
 

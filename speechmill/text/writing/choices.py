@@ -56,21 +56,23 @@ def closest(text: Words, other: list[str]) -> Words:
 
     A reading must have something more in common with `other`. Being shorter is not enough.
     """
-    words, errors = text.words, Levenshtein.distance(text.words, other) if text.choices else 0
-    if not errors or len(words) + len(other) > _LONGEST:
+    words, known = text.words, {*other}
+    if words == other or len(words) + len(other) > _LONGEST:
         return text
     said, made, shift = f" {' '.join(other)} ", [], 0
+    errors = Levenshtein.distance(words, other)
     for choice in text.choices:
         before, after = words[: choice.start + shift], words[choice.end + shift :]
-        common = LCSseq.similarity(words, other)
         for reading in choice.readings:
+            if reading and known.isdisjoint(reading.split()):
+                continue
             tried = [*before, *reading.split(), *after]
             found = Levenshtein.distance(tried, other, score_cutoff=errors)
             if found > errors:
                 continue
-            shared = LCSseq.similarity(tried, other)
-            if shared > common or (found < errors and (not reading or f" {reading} " in said)):
-                words, errors, common = tried, found, shared
+            is_said = found < errors and (not reading or f" {reading} " in said)
+            if is_said or LCSseq.similarity(tried, other) > LCSseq.similarity(words, other):
+                words, errors = tried, found
         made.append(Choice(len(before), len(words) - len(after), *choice[2:]))
         shift = len(words) - len(text.words)
     return Words(words, made)
@@ -81,6 +83,8 @@ def as_units(reference: Words, heard: list[str]) -> tuple[list[str], list[str]]:
 
     So "25" stays one word. Leaving it out is one error, and so is each wrong word in its place.
     """
+    if not reference.choices:
+        return reference.words, heard
     expected, units = reference.words, [c for c in reference.choices if c.end - c.start > 1]
     if not units:
         return expected, heard
@@ -103,7 +107,7 @@ def as_units(reference: Words, heard: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _joined(words: list[str], joins: set[int]) -> list[str]:
-    found: list[str] = []
-    for at, word in enumerate(words):
-        found.append(f"{found.pop()}{JOINER}{word}" if at in joins else word)
+    found = [*words]
+    for at in sorted(joins, reverse=True):
+        found[at - 1] += JOINER + found.pop(at)
     return found

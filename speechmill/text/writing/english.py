@@ -8,6 +8,7 @@ from speechmill.text.normalize import normalize
 # Symbols that `normalize` keeps. They stand for an apostrophe, for a hyphen or an initial's full
 # stop, for an ampersand, and for capitals that may be said one by one.
 _APOSTROPHE, _JOINT, _AND, _CAPITALS = "^", "~", "+", "="
+_LETTERS = b"abcdefghijklmnopqrstuvwxyz' "
 _INSIDE = re.compile(r"['’ʼ](?<=\w.)(?=\w)| ['’](?<=\w..)(?=(?:s|re|ll|ve|m|d)\b)")
 _ACRONYM = re.compile(r"[A-Z](?<!\w.)[A-Z]{1,5}(?![\w^~])")
 _HYPHEN = re.compile(r"[-‐‑](?<=[^\W\d].)(?=[^\W\d])")
@@ -48,7 +49,29 @@ _OTHER_WORDS = re.compile("were|its|ill|id|(?:s?h|w)ell|(?:sh|w)ed")  # Without 
 _NEVER_POSSESSIVE = re.compile("it|s?he|that|t?here|wh(?:at|o|ere|en|y)|how")
 
 
-def marked(text: str) -> str:
+def plain(text: str) -> str | None:
+    """A quick `normalize` for most corpora's texts: of one case, and with only one reading."""
+    if "'" in text or not _is_simple(text, lower := text.lower()):
+        return None
+    return " ".join(words) if _table().keys().isdisjoint(words := lower.split()) else None
+
+
+def read(text: str) -> tuple[list[str], list[int]]:
+    """Its marked and normalised words, and the places of those that `ways` may read otherwise."""
+    lower, table = text.lower(), _table()
+    if _is_simple(text, lower) and " '" not in text:
+        words = lower.replace("'", _APOSTROPHE).split()
+    else:
+        words = normalize(_marked(text), "en").split()
+    return words, [at for at, word in enumerate(words) if word in table or not word.isalpha()]
+
+
+def _is_simple(text: str, lower: str) -> bool:
+    is_letters = text.isascii() and not lower.encode().translate(None, _LETTERS)
+    return is_letters and (text == lower or text.isupper())
+
+
+def _marked(text: str) -> str:
     """The text with the marks that `ways` reads in place of punctuation that would be dropped."""
     if "'" in text or not text.isascii():
         text = _INSIDE.sub(_APOSTROPHE, text)
@@ -61,15 +84,9 @@ def marked(text: str) -> str:
     return text.replace("&", f" {_AND} ")
 
 
-def is_plain(normalized: str, words: list[str]) -> bool:
-    """Whether `ways` would find no other way to read any of the words."""
-    has_marks = _APOSTROPHE in normalized or _JOINT in normalized or _CAPITALS in normalized
-    return not has_marks and _table().keys().isdisjoint(words)
-
-
 @lru_cache(maxsize=1 << 16)
 def ways(word: str) -> tuple[str, ...]:
-    """Of a word of a marked and normalised text. The usual reading comes first."""
+    """Of a word that `read` gave. The usual reading comes first."""
     if word in _table():
         return _table()[word]
     if word.endswith(_CAPITALS) and (letters := word.rstrip(_CAPITALS)):
