@@ -37,7 +37,7 @@ def find_candidates(names: Sequence[str], root: Path | None) -> list[Candidate]:
                 Candidate(short if is_distinct else name, partial(_given, path.absolute()))
             )
         elif release := _RELEASE.fullmatch(name):
-            found.append(Candidate(name, partial(_release, root, *release.groups())))
+            found.append(Candidate(name, partial(_release, root, release[1], release[2])))
         elif root and name in own:
             found += _of_experiments(name, experiments, root)
         else:

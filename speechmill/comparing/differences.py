@@ -58,7 +58,8 @@ def only_in(
     by_kind = {kind: (kinds[kind], examples.get(f" {kind}")) for kind in KINDS}
     by_word = {word: (times, examples[word]) for word, times in words.most_common(_WORDS)}
     shown = {*np.argsort(-counts, kind="stable")[:_UTTERANCES].tolist()}
-    for parts in (by_kind, by_word, *by_group.values()):
+    tables: list[Mapping[str, Any]] = [by_kind, by_word, *by_group.values()]
+    for parts in tables:
         shown |= {
             at for _, at in sorted(parts.values(), key=lambda part: -part[0])[:_GROUPS_PLAYED]
         }

@@ -64,7 +64,7 @@ def rank(
         for what, mask in left_out.items()
         if mask.any()
     ]
-    utterances = [utterances[at] for at in np.flatnonzero(shared)]
+    utterances = [utterances[at] for at in np.flatnonzero(shared).tolist()]
     slices = {name: groups.take(shared) for name, groups in slices.items()}
     scored = {
         model.name: ScoredSet(utterances, [model.by_row[u.row] for u in utterances], slices, rules)

@@ -88,7 +88,7 @@ def _transcribe(
 
 def _never_written(rows: Sequence[Utterance], by_row: dict[int, Hypothesis]) -> set[str]:
     """A model from elsewhere may accept any language, and then write no text in its script."""
-    tried, written = set(), set()
+    tried, written = set[str](), set[str]()
     for utterance in rows:
         if utterance.language not in written and (hypothesis := by_row.get(utterance.row)):
             texts = utterance.transcript, hypothesis.text

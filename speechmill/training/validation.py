@@ -64,7 +64,8 @@ def _scores(hypotheses: Sequence[DevHypothesis]) -> dict[str, float]:
         (h.utterance.transcript, cut_loop(" ".join(h.text.split())), h.utterance.language)
         for h in hypotheses
     ]
-    scores = score(*zip(*texts, strict=True))
+    references, heard, languages = zip(*texts, strict=True)
+    scores = score(references, heard, languages)
     figures = sorted({name for h in hypotheses for name in h.figures})
     return {
         "wer": scores["wer"],

@@ -8,7 +8,9 @@ import pytest
 import speechmill
 from speechmill.evaluation.errors.formatting import count_formatting, formatting_rates
 from speechmill.evaluation.errors.score_files import score_files
+from speechmill.params.config import load_params
 from speechmill.params.scoring import scoring_rules
+from speechmill.project.inputs import MODEL_STAGES, settings_of
 
 
 def errors(reference, hypothesis, language=None, **rules):
@@ -94,6 +96,16 @@ def test_a_project_adds_equivalences_and_its_scores_say_so(tmp_path, monkeypatch
     file.write_text("- Bengaluru\n- Bangalore\n")
     with pytest.raises(speechmill.UserError, match=r"own\.yaml, equivalences: each line should"):
         scoring_rules(file)
+
+
+def test_a_projects_rules_make_only_evaluate_stale(tmp_path):
+    def settings(**more):
+        params = {"corpus": {"sources": [{"path": "a.tsv"}]}, "models": {"m": {"recipe": "cohere"}}}
+        (tmp_path / "params.yaml").write_text(json.dumps(params | more))
+        return {stage: settings_of(load_params(tmp_path), stage, "m") for stage in MODEL_STAGES}
+
+    before, after = settings(), settings(scoring={"equivalences": [["Acme", "Ackmee"]]})
+    assert [stage for stage in MODEL_STAGES if before[stage] != after[stage]] == ["evaluate"]
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def _readings(
     fraction: str = "",
 ) -> list[str]:
     if clock:
-        return _clock(*clock.split(":"), language)
+        return _clock(clock[:-3], clock[-2:], language)
     if fraction:
         return _fraction(fraction)
     if language not in SIGNS:

@@ -35,9 +35,8 @@ def stretches(one: Words, other: Words) -> Iterator[tuple[Words, Words]]:
         return
     ours, theirs = _room(one), _room(other)
     left = right = 0
-    for tag, start, end, other_start, _ in Levenshtein.opcodes(one.words, other.words):
-        for at in range(start + 1, end) if tag == "equal" else ():
-            there = other_start + at - start
+    for same in Levenshtein.opcodes(one.words, other.words).as_matching_blocks():
+        for at, there in zip(range(same.a + 1, same.a + same.size), count(same.b + 1)):
             room = min(ours.get(at, 2), theirs.get(there, 2))
             if room and at - left >= (_SHORT if room > 1 else 4 * _SHORT):
                 yield one.part(left, at), other.part(right, there)
@@ -93,11 +92,11 @@ def as_units(reference: Words, heard: list[str]) -> tuple[list[str], list[str]]:
         return _joined(expected, joins), _joined(heard, joins)
     facing: dict[int, int] = {}
     right: set[int] = set()
-    for tag, start, end, other_start, other_end in Levenshtein.opcodes(expected, heard):
-        if tag in ("equal", "replace"):
-            facing.update(zip(range(start, end), count(other_start)))
-        if tag == "equal":
-            right.update(range(other_start, other_end))
+    for edit in Levenshtein.opcodes(expected, heard):
+        if edit.tag in ("equal", "replace"):
+            facing.update(zip(range(edit.src_start, edit.src_end), count(edit.dest_start)))
+        if edit.tag == "equal":
+            right.update(range(edit.dest_start, edit.dest_end))
     their_joins: set[int] = set()
     for unit in units:
         if places := [facing[at] for at in range(unit.start, unit.end) if at in facing]:

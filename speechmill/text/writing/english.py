@@ -119,6 +119,7 @@ def _table() -> dict[str, tuple[str, ...]]:
 
     spellings = EnglishSpellingNormalizer().mapping.items()
     # The list is of British and American spellings, and a few of its entries hold markup.
+    table: dict[str, tuple[str, ...]]
     table = {uk: (uk, normalize(us)) for uk, us in spellings if uk.isalpha()}
     for entries, keeps in ((_ALSO, True), (_TABLE, False)):
         for entry in re.split("; |\n", entries.strip()):

@@ -1,5 +1,7 @@
 """The settings of scoring, and their version."""
 
+from typing import Any
+
 from pydantic import field_validator
 
 from speechmill.base.files import fingerprint
@@ -20,8 +22,9 @@ class Rules(Settings):
 
     @field_validator("equivalences", mode="before")
     @classmethod
-    def _are_groups(cls, groups: object) -> object:
-        for group in groups if isinstance(groups, list | tuple) else [groups]:
+    def _are_groups(cls, groups: Any) -> Any:
+        listed: Any = groups if isinstance(groups, list | tuple) else [groups]
+        for group in listed:
             is_list = isinstance(group, list | tuple) and len(group) > 1
             if not (is_list and all(isinstance(way, str) and normalize(way) for way in group)):
                 raise ValueError(

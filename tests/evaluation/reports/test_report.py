@@ -240,3 +240,19 @@ def test_tabs_and_line_breaks_in_ids_leave_tables_that_score_the_same(assess, tm
         assert [line.count("\t") for line in table.read_text().splitlines()] == [1] * 6
     again = score_files(*tables[:2], speakers=tables[2])
     assert (again["wer"], again["speakers"], scores["wer"]) == (2 / 12, 6, 2 / 12)
+
+
+def test_scores_of_two_normalisers_never_share_a_table(assess, tmp_path):
+    folders = {name: tmp_path / name for name in ("old", "new")}
+    for folder in folders.values():
+        folder.mkdir()
+        write_results(
+            {"test": assess(("en", "one two", "one"))}, {"recipe": "ctc", "run": None}, folder
+        )
+    findings = folders["old"] / "findings.json"
+    findings.write_text(findings.read_text().replace('"normalizer": "2",', ""))
+
+    write_report(folders, tmp_path / "report.html")
+
+    titles = re.findall("<h2>(.*)</h2>", (tmp_path / "report.html").read_text())
+    assert titles == ["Test set: test, by normaliser 1", "Test set: test, by normaliser 2"]
