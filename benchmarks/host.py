@@ -146,7 +146,7 @@ def main() -> None:
     parser.add_argument("source", type=Path, help="a folder of clips in one language")
     parser.add_argument("--language", default="en")
     parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--max-samples", type=int, help="for throughput; 0 skips it")
+    parser.add_argument("--max-samples", type=int, default=32, help="for throughput; 0 skips it")
     parser.add_argument("--requests", type=int, default=5000, help="for memory; 0 skips it")
     parser.add_argument("--keep", type=Path, help="a folder for the converted model")
     args = parser.parse_args()

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -35,7 +35,8 @@ class Served:
         self.voices = [*getattr(self.model, "speakers", ())]
         # A `Recogniser` for each set of options. Requests share a batch only if they share one.
         search = {"beams": settings.beams, "batch_seconds": settings.batch_seconds}
-        self.recogniser = lru_cache(32)(partial(replace, self.model, **search))
+        vary: Callable[..., Any] = replace
+        self.recogniser = lru_cache(32)(partial(vary, self.model, **search))
         self.language = settings.language and self.code(settings.language, "--language")
 
     def code(self, label: str, where: str) -> str:
