@@ -8,6 +8,7 @@ every test sentence. The five with the most each say 20, and a speaker model pic
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soxr
@@ -22,7 +23,7 @@ from speechmill.evaluation.synthesis.likeness import embed_voice
 SPEAKERS, SENTENCES, RATE = 5, 20, 16_000
 
 
-def train(root: Path, source: Path, entry: dict[str, object]) -> Path:
+def train(root: Path, source: Path, entry: dict[str, Any]) -> Path:
     write_project(root, {"sources": [{"path": str(source.resolve())}]}, entry)
     print(f"{entry['recipe']} took {cpu_minutes(root, 'train'):.1f} CPU minutes.")
     return root / "data/models" / NAME

@@ -120,7 +120,7 @@ def check_voice(
                 continue
             size = max(map(len, said))
             old, new = (mel.of(np.pad(wave, (0, size - len(wave)))).exp() for wave in said)
-            sums += [1, size / voice.sample_rate, (new - old).abs().sum(), old.sum()]
+            sums += [1, size / voice.sample_rate, float((new - old).abs().sum()), float(old.sum())]
     clips, audio_s, distance, whole = sums.tolist()
     return {
         "clips": int(clips),
