@@ -137,7 +137,7 @@ class _Joint(torch.autograd.Function):
         of_heads = [[weight.new_zeros(part.shape) for part in head] for head in heads]
         for place, hidden in _hidden(encoded, predicted, *ctx.chunks):
             index = wanted[place[0], None].expand(-1, hidden.shape[1], -1, -1)
-            rows = (~skipped[place]).flatten().nonzero()[:, 0] if may_skip else slice(None)
+            rows: Any = (~skipped[place]).flatten().nonzero()[:, 0] if may_skip else slice(None)
             by_pair = (hidden, index, shared[place], of_wanted[place], of_durations[place])
             inputs, index, share, own, of_leaps = (part.flatten(0, 2)[rows] for part in by_pair)
             of_logits = functional.linear(inputs, *token_head).softmax(-1).mul_(share)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import save_file
+from sentencepiece import SentencePieceProcessor
 from torch import Tensor
 from torch.nn import functional
 
@@ -213,9 +214,13 @@ def _write_processor(out: Path, architecture: Config, pieces: bytes) -> None:
         win_length=len(mel.window),
         preemphasis=mel.preemphasis,
     )
-    spelling.add_special_tokens([_BLANK])
+    unknown = vocabulary.pieces_of(pieces)[SentencePieceProcessor(model_proto=pieces).unk_id()]
+    spelling.add_special_tokens([unknown, _BLANK])
     tokenizer = transformers.ParakeetTokenizer(
-        tokenizer_object=spelling, pad_token=_BLANK, clean_up_tokenization_spaces=False
+        tokenizer_object=spelling,
+        unk_token=unknown,
+        pad_token=_BLANK,
+        clean_up_tokenization_spaces=False,
     )
     processor = transformers.ParakeetProcessor(extractor, tokenizer, _BLANK, head_of(architecture))
     processor.save_pretrained(out)

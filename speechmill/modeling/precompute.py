@@ -70,7 +70,7 @@ def write_features(
         # to run the layers again.
         noise = np.random.default_rng(0).standard_normal(open_recipe().sample_rate, np.float32)
         (output,) = _frozen_output(open_recipe(), [(corpus.utterances(groups[0])[0], 0.1 * noise)])
-        key = fingerprint([key, output.shape, zlib.crc32(output)])
+        key = fingerprint([key, output.shape, zlib.crc32(output.tobytes())])
     job = partial(_compute, corpus, open_recipe, cache.absolute(), key)
     places, used = np.zeros(len(corpus), PLACE), set()
     with progress("Computing features", sum(map(len, groups))) as advance:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import chdir
 from pathlib import Path
 from unittest import mock
 
@@ -16,8 +17,14 @@ from speechmill.batching.loader import Example
 from speechmill.corpus.store import Utterance
 from speechmill.params.entry import resolve_entry
 from speechmill.recipe import load_recipe, recipe_class
+from speechmill.training.export import export_checkpoint
+from speechmill.training.log import Log
+from speechmill.training.loop import Run
 from speechmill.training.model import build_model, merge_lora
+from speechmill.training.stopping import Stop
+from speechmill.training.world import World
 from tests.models.small_parakeet import save_parakeet, sounds
+from tests.projects import assert_identical, assert_same_to_rounding
 
 pytestmark = pytest.mark.slow  # NeMo's import alone is.
 HEADS = ("tdt", "rnnt", "ctc")
@@ -138,6 +145,7 @@ def test_an_export_with_a_new_script_writes_the_same_in_both_libraries(released,
     old, new = (stock(folder)[1].tokenizer for folder in (released[head], export))
     assert new.encode(TEXTS[1]) == old.encode(TEXTS[1])
     assert new.decode(new.encode("एक दो")) == "एक दो"
+    assert new.decode([old.unk_token_id, new.pad_token_id], skip_special_tokens=True) == ""
 
 
 def test_under_new_heads_each_language_is_a_variant_for_transformers(released, tmp_path):
@@ -157,19 +165,33 @@ def test_under_new_heads_each_language_is_a_variant_for_transformers(released, t
         assert letters(by_transformers(export, variant=code)) == letters(texts)
 
 
-def test_stored_output_gives_the_losses_and_gradients_of_the_audio(released, tmp_path):
-    recipe = small(released["tdt"], tmp_path)
-    model, results = build_model(recipe), []
-    states, frames = recipe.frozen_output(model, tensors_of(recipe))
-    for clips in (CLIPS, [row[:size].numpy() for row, size in zip(states, frames, strict=True)]):
-        tensors = tensors_of(recipe, clips)
-        if clips is not CLIPS:  # Dropout draws for the padding too.
-            assert tensors["audio"].shape == states.shape
-        torch.manual_seed(0)
-        loss = model(**tensors)["tdt"]
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        results.append([loss, *torch.autograd.grad(loss, trained)])
-    torch.testing.assert_close(*results)
+def test_the_preset_resumes_exactly_and_gives_the_weights_of_a_run_that_stores_nothing(
+    released, project, tmp_path
+):
+    def train(project, steps):  # In this process, which has imported NeMo already.
+        job = project.set_train(steps=steps).run_stages("inventory", "features", "bucket").job()
+        with chdir(project.root):
+            job.save(job.folder)
+            assert Run(job, World(), Stop(job.folder, None), Log(job.log)).train()
+        return project.checkpoint(steps)
+
+    entry = {"recipe": "parakeet", "preset": "small", "pretrained": str(released["tdt"])}
+    project.set("models.cohere", entry | {"batch": {"max_seconds": 4}})
+    project.set_train(top_layers=1, steps=4, schedule_steps=4, eps=1e-4, dev_samples=1)
+    project.set_train(evaluate_every="100%", checkpoint_every="100%").prepare()
+    resumed, heard = (project.copy(tmp_path / name) for name in ("resumed", "heard"))
+    weights = train(project, 4)
+    train(resumed, 2)
+    assert_identical(train(resumed, 4), weights)
+    assert [event["step"] for event in resumed.events("resumed")] == [2]
+    assert_same_to_rounding(
+        train(heard.set("models.cohere.features.precompute", False), 4), weights
+    )
+    with chdir(project.root):
+        export_checkpoint(project.run_folder / "step-4", Path("data/models/cohere"), project.root)
+    base, export = load_file(released["tdt"] / "model.safetensors"), project.exported()
+    in_layers = [name for name in base if name.startswith("encoder.layers.") and base[name].ndim]
+    assert {name.split(".")[2] for name in in_layers if not base[name].equal(export[name])} == {"2"}
 
 
 def test_a_missing_tensor_a_cut_download_and_too_little_memory_are_named(released, tmp_path):
