@@ -93,16 +93,18 @@ def _checked(chunks: Iterable[Chunk], name: str) -> Iterator[Chunk]:
     seen = Counter[str]()
     for chunk in chunks:
         seen.update(lines=len(chunk), tokens=sum(map(len, chunk)))
-        seen.update(unknown=sum(ids.count(UNKNOWN_ID) for ids in chunk))
+        for ids in chunk:
+            seen["unknown"] += (unknown := ids.count(UNKNOWN_ID))
+            seen["readable"] += 2 * unknown < len(ids)
         yield chunk
-    unknown = seen["unknown"] / max(seen["tokens"], 1)
-    if not seen["lines"] or unknown > 0.5:
-        problem = "is mostly in characters that no training transcript has"
+    if not seen["readable"]:
+        problem = "is in characters that no training transcript has"
         raise UserError(
-            f"model.language_model.text: {name} {problem if unknown else 'has no sentence to use'}"
-            ". Name a text in the corpus's languages, with other sentences than dev and test."
+            f"model.language_model.text: {name} {problem if seen['lines'] else 'has no sentence'}. "
+            "Name a text in the corpus's languages, with other sentences than dev and test."
         )
+    share = seen["unknown"] / seen["tokens"]
     note(
-        f"{name}: {seen['lines']:,} lines. The language model skips {unknown:.1%} of their tokens, "
+        f"{name}: {seen['lines']:,} lines. The language model skips {share:.1%} of their tokens, "
         "which are characters that no training transcript has."
     )

@@ -2,9 +2,11 @@
 
 import json
 import re
+import runpy
 import shutil
 import sys
 from contextlib import chdir
+from pathlib import Path
 from types import SimpleNamespace
 
 import pyarrow.parquet as pq
@@ -13,7 +15,7 @@ import pytest
 from tests.projects import SMALL
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster]
-STEPS = 80
+STEPS, WEIGHTS = 80, "data/models/cohere/model.safetensors"
 EDIT = "from speechmill.errors import UserError as Mine"
 
 
@@ -149,3 +151,23 @@ def test_the_documented_commands_run_on_what_it_stored(project):
     assert "not being trained" in project.command("speechmill", "stop", "halted", fails=True)
     folder = project.command(sys.executable, "-m", "speechmill.prepare", "halted").strip()
     assert project.root / folder == checkpoint.parent
+
+
+def test_a_ctc_run_is_kept_and_then_takes_another_language_model(latest_release, tmp_path):
+    project = latest_release.init(tmp_path / "project").shrink()
+    case = runpy.run_path(str(Path(__file__).parents[1] / "models/cases/ctc.py"))
+    entry = case["entry"](project.root / "pretrained")
+    entry["train"] |= {"steps": 2, "dev_samples": 2, "log_every": 1}
+    project.set("models.cohere", entry | {"model": {"language_model": {"text": "extra.txt"}}})
+    (project.root / "extra.txt").write_text("one or none\n")
+    project.repro("train@cohere", env=latest_release.env)
+    runs, weights = [*project.root.glob("data/runs/cohere/*/")], contents(project, WEIGHTS)
+
+    project.command("speechmill", "upgrade")
+    (project.root / "extra.txt").write_text("ten or nine\n")
+    project.set("models.cohere.model.language_model.order", 3)
+    assert "resumes from step 2" in project.command("speechmill", "status")
+    assert "train@cohere" in project.repro("train@cohere")
+    assert [*project.root.glob("data/runs/cohere/*/")] == runs
+    assert contents(project, WEIGHTS) == weights != {}
+    assert (project.root / "data/models/cohere/language_model.arpa.gz").exists()

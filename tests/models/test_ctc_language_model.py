@@ -100,7 +100,7 @@ def build(tmp_path, text, transcripts=("one or none",), scored=(), name="text"):
 
 
 def test_a_digit_or_a_foreign_letter_costs_only_the_ngrams_that_hold_it(tmp_path):
-    found, _ = build(tmp_path, "reno 1984 neon\nrožrr\n")
+    found, _ = build(tmp_path, "reno 1984 neon\nrožrr\nсовсем другой язык\n")
     assert {"<s> r e n o |", "| n e o n </s>", "<s> r o", "r r </s>"} <= found
     assert not {"| |", "o r r"} & found and [g for g in found if "<unk>" in g] == ["<unk>"]
 
@@ -116,8 +116,8 @@ def test_the_text_may_be_compressed_and_must_be_whole(tmp_path, pack):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("\n", "has no sentence to use"),
-        ("совсем другой язык", "is mostly in characters that no training transcript has"),
+        ("\n", "has no sentence"),
+        ("совсем другой язык", "is in characters that no training transcript has"),
         ("é one\n".encode() * 9 + b"on\xff", "line 10: byte 3 is not UTF-8"),
     ],
 )
