@@ -42,7 +42,7 @@ class WhisperForCTC(WhisperPreTrainedModel):
             attention_mask = attention_mask[:, _HOP - 1 :: _HOP]
         embedded, heard = self.embed(input_features, attention_mask)
         embedded = functional.dropout(embedded, self.encoder.dropout, self.training)
-        hidden, _ = self.run_layers(embedded, heard, range(self.config.encoder_layers))
+        hidden = self.run_layers(embedded, heard, range(self.config.encoder_layers))[0]
         return CausalLMOutput(logits=self.score(hidden)[:, : embedded.shape[1]])
 
     def embed(self, mel: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -138,7 +138,7 @@ class FlowVoice:
         mel = shape.temperature * noise((len(owners), shape.bins))
         for step in range(sampling.steps):  # Euler's method.
             time = np.array([step / sampling.steps], np.float32)
-            told, free = self.run("flow", {"mel": mel, "time": time} | given | speaker)
+            told, free = self.run("flow", {"mel": mel, "time": time, **given, **speaker})
             mel = mel + (told + sampling.guidance * (told - free)) / sampling.steps
         source = {"pitch": given["pitch"], "noise": noise((len(owners), shape.hop))}
         return self.run("vocoder", {"mel": mel} | source)[0]
