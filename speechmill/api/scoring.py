@@ -59,10 +59,8 @@ def score(
     scores = scoring.score(expected, found, [codes.get(label, label) for label in labels], rules)
     if not scores["words"]:
         raise UserError("The references have no words, so there is no error rate.")
-    rows = scores.pop("languages").items()
-    by_language = {
-        code: Score(**row, normalizer=rules.version) for code, row in rows if code and language
-    }
+    rows = [row for row in scores.pop("languages").items() if language is not None]
+    by_language = {code: Score(**row, normalizer=rules.version) for code, row in rows if code}
     return Score(**scores, languages=by_language, normalizer=rules.version)
 
 

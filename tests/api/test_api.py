@@ -31,6 +31,7 @@ class Meter:
     """A recogniser that writes each clip's language, seconds and peak."""
 
     sample_rate, window_s, languages = 16_000, 4.0, ("en", "hi")
+    hears_any_sound = True  # The clips are tones.
 
     def __init__(self):
         self.batches = []
