@@ -72,13 +72,13 @@ def test_a_text_takes_the_models_case_and_punctuation_and_keeps_its_words(heard,
 
 def test_one_wrong_word_stands_out_even_where_the_model_slips_and_many_rows_have_one():
     rng, rows = np.random.default_rng(0), []
-    for worst in (*rng.normal(16, 2, 60), *rng.gamma(0.4, 5, 140)):
+    for worst in (*rng.normal(16, 2, 300), *rng.gamma(0.4, 5, 700)):
         words = [Word(word, -worst * (word == "fox"), 0.0, 1) for word in SAID.split()]
         given, decoy = Likelihood(-worst, 0, words, [0] * 9), Likelihood(-110, 0, [], [0] * 9)
         rows.append(decoder_evidence(given, decoy, SAID, SAID.replace("fox", "cat")))
     table = np.array([[getattr(row, name) for name in MEASURES] for row in rows])
     flagged = Scale.fit(table).suspicion(table) > THRESHOLD
-    assert flagged[:60].mean() > 0.6 and flagged[60:].mean() < 0.02
+    assert flagged[:300].mean() > 0.6 and flagged[300:].mean() < 0.02
     assert rows[0].fault == "wrong_word"
 
 
