@@ -110,7 +110,9 @@ def test_parakeet_has_a_joiner_for_each_language(project, tmp_path, layout):
     out, model = tmp_path / "onnx", open_model(export).network()
     convert_model(open_model(export), "onnx", out, [e.utterance for e in examples], 0.01)
     ours, clip = in_speechmill(out), examples[0].audio
-    assert_same_texts([card_call(export), call_of(out / "transcribe.py"), ours], model, examples)
+    # The card calls NeMo. Random weights write broken UTF-8, which transformers repairs otherwise.
+    card = [card_call(export)] if layout == "nemo" else []
+    assert_same_texts([*card, call_of(out / "transcribe.py"), ours], model, examples)
     assert ours(clip, "hi") != ours(clip, "en")
 
     clips = open_model(out).network().encode([clip, clip])
