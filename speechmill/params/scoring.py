@@ -14,9 +14,9 @@ def scoring_rules(
 ) -> Rules:
     """`equivalences` is a YAML file like `scoring.equivalences`, and adds to those."""
     root = nearest_root()
-    own = parse_settings(
-        Rules, read_yaml(root / PARAMS).get("scoring") if root else None, key="scoring"
-    )
+    values = read_yaml(root / PARAMS) if root else None
+    section = values.get("scoring") if isinstance(values, dict) else None
+    own = parse_settings(Rules, section, key="scoring")
     groups = own.equivalences
     if equivalences:
         if not equivalences.is_file():
