@@ -69,6 +69,8 @@ def _rate_warning(settings: ModelSettings, state: State) -> Iterator[str]:
     for group in state.strategy.optimizer.groups:
         sizes[group["name"]] += sum(parameter.numel() for parameter in group["params"])
     ((name, _),) = sizes.most_common(1)
+    if name == "head" and settings.train.top_layers == 0:  # Only a new head is trained.
+        return
     given = settings.train.groups.get(name)
     key, rate = "train.learning_rate", settings.train.learning_rate
     if given and given.learning_rate:
