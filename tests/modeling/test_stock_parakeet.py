@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 import speechmill
 from speechmill.base.errors import UserError
 from speechmill.cli.main import app
+from speechmill.evaluation.recognition.loops import cut_loop
 from speechmill.modeling.opening import open_model
 from speechmill.modeling.recogniser import Recogniser
 from speechmill.modeling.stock.parakeet_folder import load_parakeet
@@ -144,5 +145,6 @@ def test_the_commands_take_it_and_import_no_nemo(copy, tmp_path, monkeypatch):
     assert [word["text"] for word in found["segments"][0]["words"]] == found["text"].split()
     command("audit", "rows.tsv", "--out", "audited")
     english, hindi = pq.read_table("audited/audit.parquet").sort_by("language").to_pylist()
-    assert [english["hypothesis"]] == open_model(copy).network().transcribe(CLIPS[1:2], ["en"])
+    (written,) = open_model(copy).network().transcribe(CLIPS[1:2], ["en"])
+    assert english["hypothesis"] == cut_loop(written)
     assert hindi["reason"].endswith("_language")
