@@ -11,7 +11,6 @@ import torch
 from transformers import AutoProcessor, pipeline
 
 import speechmill
-from models.whisper.model import encode
 from speechmill.audio.reader import AudioReader
 from speechmill.base.errors import UserError
 from speechmill.batching.loader import Example
@@ -45,14 +44,14 @@ def taught(request, real_data, tmp_path_factory):
             for utterance, text in zip(utterances, TEXTS, strict=False)
         ]
     tensors = recipe.collate(examples, np.random.default_rng()).tensors
-    asr = teach(recipe.build().eval().asr, tensors, [30])
+    asr = teach(model := recipe.build().eval(), tensors, [30])
     recipe.export(SimpleNamespace(asr=asr), folder / "export")
     # As the first release's recipe wrote it.
     asr.save_pretrained(folder / "old")
     AutoProcessor.from_pretrained(folder / "tokenizer").save_pretrained(folder / "old")
     if request.param != TINY:
         short = {math.ceil(len(example.audio) / 16_000 + 0.5) for example in examples}
-        teach(asr, tensors, [30, *short])
+        teach(model, tensors, [30, *short])
         recipe.export(SimpleNamespace(asr=asr), folder / "any-window")
         ExportInfo("whisper", "", "", 0, ["or"]).save(folder / "any-window")
     for name in ("export", "old"):
@@ -64,9 +63,10 @@ def taught(request, real_data, tmp_path_factory):
     return SimpleNamespace(folder=folder, clips=[example.audio for example in examples])
 
 
-def teach(asr, tensors, windows_s):
-    decoder = asr.requires_grad_(False).model.decoder
-    windows = [encode(asr.model.encoder, tensors["mel"][:, : 100 * s]) for s in windows_s]
+def teach(model, tensors, windows_s):
+    asr = model.asr.requires_grad_(False)
+    decoder = asr.model.decoder
+    windows = [model.encode(tensors["mel"][:, : 100 * s], tensors["frames"]) for s in windows_s]
     is_small = asr.config.d_model == 32
     weights = [*decoder.parameters()] if is_small else [decoder.embed_tokens.weight]
     optimizer = torch.optim.Adam([w.requires_grad_() for w in weights], 0.02, fused=True)
