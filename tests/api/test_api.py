@@ -115,15 +115,15 @@ def test_every_kind_of_array_reaches_the_model_as_the_same_sound(model, audio, r
 
 def test_many_recordings_are_batched_and_keep_their_order(model, meter, tmp_path):
     soundfile.write(tmp_path / "a.flac", TONE[::2], 8_000)
-    seconds = [1 + n % 3 for n in range(60)]
+    seconds = [1.0, 2.0, 2.5] * 20  # With more, so short a text would be decoded again.
     audio = [
         tmp_path / "a.flac",
         np.zeros(16_000),
         np.zeros(0),
-        *(np.tile(TONE, s) for s in seconds),
+        *(np.resize(TONE, int(s * 16_000)) for s in seconds),
     ]
     texts = model.transcribe(iter(audio), "en", batch_seconds=6)
-    assert texts == ["en:1.0:0.5", "", "", *(f"en:{s}.0:0.5" for s in seconds)]
+    assert texts == ["en:1.0:0.5", "", "", *(f"en:{s}:0.5" for s in seconds)]
     assert max(meter.batches) == 6 and len(meter.batches) < 30
     paths = np.array([str(tmp_path / "a.flac")] * 2)
     assert model.transcribe(paths, ["hi", "en"]) == ["hi:1.0:0.5", "en:1.0:0.5"]
