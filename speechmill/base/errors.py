@@ -32,6 +32,6 @@ def exit_on_user_error() -> Iterator[None]:
     try:
         yield
     except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        sys.stderr.write(f"error: {error}\n")  # In one write, as a launcher reads whole lines.
         may_pass = isinstance(error, Unavailable | ConnectionError | TimeoutError)
         raise SystemExit(UNAVAILABLE_EXIT if may_pass else USER_ERROR_EXIT) from None

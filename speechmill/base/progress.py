@@ -28,7 +28,8 @@ def progress(label: str, total: float | None, *, done: int = 0) -> Iterator[Adva
 
 def note(message: str) -> None:
     """One line for the user, kept above any bar and out of a command's standard output."""
-    print(message, file=sys.stderr, flush=True)
+    # In one write, or another thread's line could come before this one's end.
+    print(f"{message}\n", end="", file=sys.stderr, flush=True)
 
 
 def clock(seconds: float) -> str:

@@ -107,7 +107,9 @@ class Contract:
             shutil.copytree(old, project.root / "models" / recipe, dirs_exist_ok=True)
             for file in (project.root / "models" / recipe).glob("*.py"):
                 file.write_bytes(rewrite_imports(file.read_bytes()))
-            project.prepare()
+            entry = yaml.safe_load((project.root / "params.yaml").read_text())["models"]["cohere"]
+            entry.get("model", {}).pop("voice_frames", None)  # That release had no such key.
+            project.set("models.cohere", entry).prepare()
         project.set_train(dropout=0.0).train()  # Its masks depend on the kind of CPU.
         losses = [*project.curve().values(), *project.curve("dev/loss").values()]
         key = earlier if recipe_of != "today" and earlier in golden else recipe
