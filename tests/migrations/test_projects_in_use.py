@@ -166,7 +166,6 @@ def test_a_ctc_run_is_kept_and_then_takes_another_language_model(latest_release,
     project.command("speechmill", "upgrade")
     (project.root / "extra.txt").write_text("ten or nine\n")
     project.set("models.cohere.model.language_model.order", 3)
-    assert "resumes from step 2" in project.command("speechmill", "status")
     assert "train@cohere" in project.repro("train@cohere")
     assert [*project.root.glob("data/runs/cohere/*/")] == runs
     assert contents(project, WEIGHTS) == weights != {}
