@@ -170,3 +170,6 @@ def test_a_ctc_run_is_kept_and_then_takes_another_language_model(latest_release,
     assert [*project.root.glob("data/runs/cohere/*/")] == runs
     assert contents(project, WEIGHTS) == weights != {}
     assert (project.root / "data/models/cohere/language_model.arpa.gz").exists()
+
+    project.set("models.cohere.model.language_model.order", 4)
+    assert "resumes from step 2" in project.command("speechmill", "status")
