@@ -20,7 +20,7 @@ test: $(VENV)/.installed-dev  ## Every check that needs no root
 pytest: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not cluster"
 
-test-quick: $(VENV)/.installed-dev  ## About a minute
+test-quick: $(VENV)/.installed-dev  ## About two minutes
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow and not cluster"
 
 lint: $(VENV)/.installed-dev
