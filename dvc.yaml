@@ -13,9 +13,14 @@ stages:
       - speechmill.lock: [format_version]
     outs: [data/inventory]
 
+  label:
+    cmd: python stages/label.py
+    deps: [stages/label.py, data/inventory/label.json]
+    outs: [data/labels]
+
   clean:
     cmd: python stages/clean.py
-    deps: [stages/clean.py, data/inventory/clean.json]
+    deps: [stages/clean.py, data/inventory/clean.json, data/labels]
     outs: [data/cleaned]
 
   index:

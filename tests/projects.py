@@ -139,7 +139,7 @@ class Project:
     def run_stages(self, *stages):
         """In this process and without DVC, which is much quicker."""
         for stage in stages:
-            names = [] if stage in ("inventory", "clean", "index") else ["cohere"]
+            names = [] if stage in ("inventory", "label", "clean", "index") else ["cohere"]
             with chdir(self.root), mock.patch("sys.argv", [f"stages/{stage}.py", *names]):
                 runpy.run_path(f"stages/{stage}.py", run_name="__main__")
         return self

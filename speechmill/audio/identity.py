@@ -15,6 +15,7 @@ from speechmill.audio.clip import Clip
 _SAMPLE_BYTES, _LARGE_SAMPLE_BYTES = 64, 1 << 18
 _FEWEST_VALUES = 8
 _PIECES, _PIECE_BYTES = 16, 1 << 16
+WHOLLY_HASHED_BYTES = _PIECES * _PIECE_BYTES
 # NeMo lists each further segment of a tarred clip as NAME-sub1.wav, NAME-sub2.wav...
 _NEMO_SEGMENT = re.compile(r"-sub\d+(?=(\.\w+)?$)")
 _EXTENSIONS = ("wav", "flac", "mp3", "opus", "ogg", "sph", "m4a", "webm", "amr", "aac")
@@ -26,7 +27,7 @@ def content_hash(clip: Clip) -> int:
     Splits and models store it, so it must not change.
     """
     digest = xxhash.xxh3_64(seed=clip.size)
-    if clip.size <= _PIECES * _PIECE_BYTES:
+    if clip.size <= WHOLLY_HASHED_BYTES:
         digest.update(clip.read(0, clip.size))
     else:
         for piece in range(_PIECES):

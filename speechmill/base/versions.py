@@ -6,6 +6,7 @@ in every project, and `speechmill status` says why. Say what changed in CHANGELO
 
 READING_VERSION = 5  # Of `clean` and `index`, which also read the extra test sets.
 STAGE_VERSIONS = {
+    "label": 1,  # Raising it labels every recording again.
     "clean": READING_VERSION,
     "index": READING_VERSION,
     "pin": 1,

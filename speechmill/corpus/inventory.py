@@ -19,7 +19,7 @@ from speechmill.audio.clip import OpenFile
 from speechmill.base.files import fingerprint, sha256_file
 from speechmill.base.progress import progress
 from speechmill.base.s3 import listings
-from speechmill.base.s3.paths import BucketPath, in_bucket
+from speechmill.base.s3.paths import BucketPath, as_path, in_bucket
 from speechmill.base.workers import Workers
 from speechmill.corpus.cleaning.decisions import decision_files
 from speechmill.corpus.parts import in_groups
@@ -33,6 +33,7 @@ from speechmill.corpus.reading.manifest_cache import (
     manifest_stamp,
 )
 from speechmill.corpus.reading.readers import find_manifests, read_manifest
+from speechmill.corpus.reading.texts_beside import TextsBeside
 from speechmill.corpus.settings import CorpusSettings
 from speechmill.corpus.source import Source
 from speechmill.text.languages import Languages
@@ -50,10 +51,10 @@ CREATE INDEX IF NOT EXISTS lists_by_name ON lists (name);
 def fingerprint_sources(settings: CorpusSettings, root: Path, cache: Path) -> dict[str, Any]:
     """Under `manifests` and `audio`, one short entry for each source."""
     listings.forget()
-    found = [
-        (s, find_manifests([s], root, relist=False, cache=cache))
-        for s in settings.filtered_sources()
-    ]
+    sources = settings.filtered_sources()
+    for number in settings.sources_to_label():
+        sources[number] = settings.recordings_of(number)
+    found = [(s, find_manifests([s], root, relist=False, cache=cache)) for s in sources]
     cache.mkdir(parents=True, exist_ok=True)
     database = cache / f"inventory-{CACHE_VERSION}.sqlite"
     for earlier in set(cache.glob("inventory-*.sqlite")) - {database}:
@@ -97,6 +98,9 @@ def _inventory(
                 memory.remember(name, lists, count)
             audio = _audio_facts(memory.paths(name), count, source, locator, workers, memory)
             result["audio"].append({"path": source.path, **audio})
+            if source.label:
+                texts = _texts_beside(memory.paths(name), source, locator, languages, root)
+                result["manifests"][-1]["texts"] = fingerprint([*texts])
     if files := decision_files(settings, root):
         content = fingerprint([*map(sha256_file, files)])
         result["manifests"].append(
@@ -173,6 +177,22 @@ def _audio_facts(
                 missing += at.reason is not None
             advance(len(paths))
     return {"files": count, "missing": missing, "bytes": total, "hash": digest.hexdigest()[:16]}
+
+
+def _texts_beside(
+    blocks: Iterable[list[str]], source: Source, locator: Locator, languages: Languages, root: Path
+) -> Iterator[tuple[str, str]]:
+    """The name and the hash of each text that the `label` stage may align."""
+    texts = TextsBeside(languages)
+    for paths in blocks:
+        for at in locator.locate(paths, [source.audio_root] * len(paths)):
+            for file, _ in texts.all(root / as_path(at.path)) if at.path else ():
+                size, digest = _listed(str(file)) if in_bucket(file) else _whole(file)
+                yield file.name, f"{size} {digest}"
+
+
+def _whole(file: Path) -> tuple[int, str]:
+    return _sample(_bytes_per_file(1), [str(file)])[0]
 
 
 def _bytes_per_file(files: int) -> int:

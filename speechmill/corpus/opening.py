@@ -12,11 +12,9 @@ from speechmill.base.files import fingerprint, remove
 from speechmill.corpus.cleaning.clean import clean
 from speechmill.corpus.indexing.index import index
 from speechmill.corpus.reports.report import CorpusRefused
-from speechmill.corpus.settings import CorpusSettings, ExtraLanguage
+from speechmill.corpus.settings import UNDETERMINED, CorpusSettings, ExtraLanguage
 from speechmill.corpus.source import AudioSource
 from speechmill.corpus.store import Corpus
-
-UNDETERMINED = "und"
 
 
 @dataclass(frozen=True)
@@ -34,12 +32,19 @@ class OpenSource:
 
 @contextmanager
 def open_source(
-    settings: CorpusSettings, where: str, root: Path, scratch: Path, *, needs_text: bool = True
+    settings: CorpusSettings,
+    where: str,
+    root: Path,
+    scratch: Path,
+    *,
+    needs_text: bool = True,
+    cache: Path | None = None,
 ) -> Iterator[OpenSource]:
     """`where` names the source in messages. No other process may be using `scratch`.
 
     Its place there is always the same, so that a pass over embedded audio can be resumed. Without
     `needs_text`, a row may have an empty transcript, and one with no language gets `UNDETERMINED`.
+    `cache` keeps the clips' measurements for the next time.
     """
     settings = settings if needs_text else _for_audio_alone(settings)
     cleaned = cleaned_folder(where, scratch)
@@ -51,7 +56,7 @@ def open_source(
         folder.mkdir(parents=True)
         clean(settings, root, cleaned)
         try:
-            report = index(cleaned, settings, root, folder, cache=None)
+            report = index(cleaned, settings, root, folder, cache=cache)
         except CorpusRefused as error:
             raise UserError(f"{where}: {error} {look}".rstrip()) from None
         yield OpenSource(Corpus.open(folder, root=root, cache=home), cleaned, folder, report, look)

@@ -43,7 +43,7 @@ def read_columns(
     places, found = _places(cleaned, rows), []
     seen: dict[str, None] = {}
     languages = settings.language_table()
-    for manifest in find_manifests(settings.sources, root):
+    for manifest in find_manifests(settings.filtered_sources(), root):
         if not (frames := places.pop(manifest.name, None)):
             continue
         wanted = pl.concat(frames)

@@ -6,14 +6,19 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from speechmill.base.errors import did_you_mean
+from speechmill.base.paths import LABELS
 from speechmill.base.settings import Settings, added
-from speechmill.corpus.source import Condition, Source
+from speechmill.corpus.source import AudioSource, Condition, LabelSettings, Source, StageLabels
 from speechmill.text.languages import SCRIPTS, Language, Languages
 
 WrongScript = Literal["relabel", "reject", "keep"]
 
+UNDETERMINED = "und"
 MAIN_TEST_SET = "test"  # The name of the corpus's own, beside those in `test_sets`.
 _NO_DRAW = {"dev_share": 0.0, "test_share": 0.0}
+LONGEST_RECORDING_S = 1e7
+# On a source that is labelled, a filter on these judges its labels. Any other, its recordings.
+_OF_LABELS = ("confidence", "duration_s", "language", "labelled_by", "transcript")
 
 
 class ExtraLanguage(Settings):
@@ -40,6 +45,7 @@ class CorpusSettings(Settings):
     extra_markup: tuple[str, ...] = ()
     keep_markup: tuple[str, ...] = added(())
     wrong_script: WrongScript = "relabel"
+    restyle_labels: bool = added(True)  # Write models' labels as people's transcripts are written.
     dev_share: float = Field(0.05, ge=0, lt=0.5)
     test_share: float = Field(0.05, ge=0, lt=0.5)
     split_method: Literal["stored"] = "stored"
@@ -89,14 +95,54 @@ class CorpusSettings(Settings):
         for source in (*self.sources, *self.test_sets.values()):
             if source.language is not None and not languages.find(source.language):
                 raise ValueError(f"source {source.path}: {languages.unknown(source.language)}")
+        for name, source in self.test_sets.items():
+            if source.label:
+                raise ValueError(f"test set {name}: labels are never references. Remove `label`.")
         return self
 
     def language_table(self) -> Languages:
         return Languages(Language(**extra.model_dump()) for extra in self.extra_languages)
 
     def filtered_sources(self) -> list[Source]:
-        """Each with `filter` added to its own, which goes first where both name a column."""
-        return [s.model_copy(update={"filter": self.filter | s.filter}) for s in self.sources]
+        """Each with `filter` added to its own, which goes first where both name a column.
+
+        In the place of one that is labelled, its labels.
+        """
+        found = [s.model_copy(update={"filter": self.filter | s.filter}) for s in self.sources]
+        for number in self.sources_to_label():
+            source, path = found[number], LABELS / str(number) / "manifest.parquet"
+            wanted = {key: source.filter[key] for key in source.filter if key in _OF_LABELS}
+            found[number] = StageLabels(path=str(path), filter=wanted, weight=source.weight)
+        return found
+
+    def sources_to_label(self) -> dict[int, LabelSettings]:
+        """By their places in `sources`."""
+        return {n: s.label for n, s in enumerate(self.sources) if s.label and s.needs_text}
+
+    def recordings_of(self, number: int) -> AudioSource:
+        """A source that is labelled, as the `label` stage reads it."""
+        source = self.sources[number]
+        wanted = {k: v for k, v in (self.filter | source.filter).items() if k not in _OF_LABELS}
+        own = {"filter": wanted, "language": source.language or UNDETERMINED, "weight": 1.0}
+        return AudioSource(**dict(source) | own)
+
+    def for_recordings(self, number: int) -> Self:
+        """The rules that the `label` stage reads that source by."""
+        alone = {"sources": (self.recordings_of(number),), "test_sets": {}, "filter": {}}
+        as_given: dict[str, Any] = {"decisions": None, "wrong_script": "keep", **_NO_DRAW}
+        limits = {"min_duration_s": 0.1, "max_duration_s": LONGEST_RECORDING_S}
+        unchecked = {"max_reject_rate": 1.0, "decode_check": False, "restyle_labels": False}
+        return self.model_copy(update=alone | as_given | limits | unchecked)
+
+    def label_inputs(self) -> dict[str, Any]:
+        """The settings that can change the output of `label`."""
+        unused: Any = {"weight": True, "label": {"ranks_of"}}
+        sources = {
+            str(number): self.recordings_of(number).model_dump(mode="json", exclude=unused)
+            for number in self.sources_to_label()
+        }
+        shared = {"revision", "extra_languages", "extra_markup", "keep_markup", "max_duration_s"}
+        return sources and {"sources": sources, **self.model_dump(mode="json", include=shared)}
 
     def source_weights(self) -> list[float] | None:
         """None where all are equal."""
@@ -116,7 +162,8 @@ class CorpusSettings(Settings):
 
     def as_given(self, **rules: Any) -> Self:
         """Every row in its own language and split, and by `rules`, unless the user set the key."""
-        rules = {"wrong_script": "keep", "max_reject_rate": 1.0, **_NO_DRAW, **rules}
+        as_written = {"wrong_script": "keep", "restyle_labels": False}
+        rules = {**as_written, "max_reject_rate": 1.0, **_NO_DRAW, **rules}
         unset = {key: value for key, value in rules.items() if key not in self.model_fields_set}
         return self.model_copy(update=unset)
 
@@ -139,4 +186,5 @@ _CLEAN_KEYS = {
     "extra_markup",
     "keep_markup",
     "wrong_script",
+    "restyle_labels",
 }

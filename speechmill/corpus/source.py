@@ -54,6 +54,8 @@ COLUMNS = (
 )
 
 
+MIN_CONFIDENCE = 0.6  # Of a model's label, for it to be kept.
+
 Value = str | bool | int | float
 
 
@@ -96,6 +98,30 @@ def _listed(given: Any) -> list[Value]:
     return [value if isinstance(value, Value) else str(value) for value in values]
 
 
+class LabelSettings(Settings):
+    """A source's `label`. A name alone stands for its `model`."""
+
+    model: str = Field(min_length=1)
+    languages: tuple[str, ...] = ()  # To choose among, for recordings that name none.
+    beams: int = Field(1, ge=1)
+    max_seconds: float = Field(15.0, ge=1)
+    min_confidence: float = Field(MIN_CONFIDENCE, ge=0, le=1)
+    agree_with: str | None = Field(None, min_length=1)  # A second model.
+    max_disagreement: float = Field(0.1, ge=0, le=1)  # A share of a label's characters.
+    ranks_of: str | None = None  # An entry. Without it, the one that has most ranks.
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _a_name_alone(cls, value: Any, handler: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("name the model that labels, as in {model: openai/whisper-small}.")
+        return handler({"model": value} if isinstance(value, str) else value)
+
+    def models(self) -> dict[str, str]:
+        """By their keys."""
+        return self.model_dump(include={"model", "agree_with"}, exclude_none=True)
+
+
 class Source(Settings):
     needs_text: ClassVar[bool] = True
 
@@ -107,6 +133,7 @@ class Source(Settings):
     columns: dict[str, str] = Field(default_factory=dict)  # One of COLUMNS: the manifest's name.
     filter: dict[str, Condition] = added({})  # By a column's name.
     weight: float = added(1.0, ge=0.001, le=1000)  # How often its rows are drawn, beside others.
+    label: LabelSettings | None = added(None)  # Its audio has no text, and a stage labels it.
 
     @field_validator("columns", mode="before")
     @classmethod
@@ -132,3 +159,7 @@ class AudioSource(Source):
     """Its rows may have no transcript, and it may be nothing but audio."""
 
     needs_text: ClassVar[bool] = False
+
+
+class StageLabels(Source):
+    """The manifest that the `label` stage wrote. Its audio paths start at the project's root."""

@@ -32,7 +32,7 @@ _CODE_PARTS = (RECIPE_PART, "the library's code")
 
 def carry_results(params: Params, before: Before) -> Iterator[str]:
     yield "Reading the corpus again."
-    run_dvc("repro", "--single-item", "inventory", "clean", "index")
+    run_dvc("repro", "--single-item", "inventory", "label", "clean", "index")
     if hash_corpus(read_json(inputs_path("index"))["audio"]) != before.corpus:
         yield (
             "The corpus now has other rows or audio, so the next `dvc repro` starts new runs. The "

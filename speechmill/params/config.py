@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from zoneinfo import available_timezones
 from pydantic import field_validator
 
 from speechmill.base.errors import UserError, did_you_mean
-from speechmill.base.paths import PARAMS, ROOT
+from speechmill.base.paths import PARAMS, ROOT, ModelPaths
 from speechmill.base.settings import Settings, parse_settings
 from speechmill.corpus.settings import CorpusSettings
+from speechmill.corpus.source import LabelSettings
 from speechmill.params.auditing import AuditSettings, read_audits
 from speechmill.params.entry import AUTO_BATCH, ModelSettings, resolve_entry
 from speechmill.params.publishing import PruneSettings, PublishSettings
@@ -72,6 +74,11 @@ class Params:
             raise UserError(f'params.yaml has no model "{name}"{did_you_mean(name, self.models)}')
         return self.models[name]
 
+    def labelling_entry(self, label: LabelSettings) -> ModelSettings | None:
+        """The one whose ranks label a source."""
+        entries = [self.models[label.ranks_of]] if label.ranks_of else self.models.values()
+        return max(entries, key=lambda e: e.train.nodes * e.train.processes, default=None)
+
 
 def read_params(root: Path = ROOT) -> Any:
     """The file's own values with a flow run's overrides, unchecked and without presets."""
@@ -90,8 +97,24 @@ def load_params(root: Path = ROOT) -> Params:
         if name not in models:
             hint = did_you_mean(name, models)
             raise UserError(f'params.yaml, publish.license: there is no model "{name}"{hint}')
+    for number, label in file.corpus.sources_to_label().items():
+        _check_label(label, models, root, f"params.yaml, corpus.sources.{number}.label")
     audits = read_audits(file.audit, models)
     return Params(file.corpus, models, file.publish, file.prune, audits, file.scoring)
+
+
+def _check_label(label: LabelSettings, models: Collection[str], root: Path, where: str) -> None:
+    if (name := label.ranks_of) is not None and name not in models:
+        raise UserError(f'{where}.ranks_of: there is no model "{name}"{did_you_mean(name, models)}')
+    for key, model in label.models().items():
+        place = (root / model).resolve()
+        for paths in map(ModelPaths, models):
+            made = ((root / folder).resolve() for folder in (paths.export, paths.converted))
+            if (model == paths.name and not place.exists()) or any(map(place.is_relative_to, made)):
+                raise UserError(
+                    f"{where}.{key}: {paths.name} trains on these labels, so it would label and "
+                    "train again without end. Name one of its releases, or a copy of its export."
+                )
 
 
 def load_schedule(root: Path, models: list[str]) -> ScheduleSettings:

@@ -13,6 +13,7 @@ from speechmill.training.job import Job
 
 # The stages whose outputs are part of a run's fingerprint.
 _OUTPUTS = {
+    "label": "the labels come",
     "clean": "the corpus comes",
     "index": "the corpus comes",
     "pin": "the pinned release comes",

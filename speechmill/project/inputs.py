@@ -12,6 +12,7 @@ from speechmill.base.paths import INVENTORY
 from speechmill.params.config import Params
 from speechmill.params.entry import shape_of
 
+LABEL = "label"
 CORPUS_STAGES = ("clean", "index")
 MODEL_STAGES = (
     "pin",
@@ -39,6 +40,8 @@ def inputs_path(stage: str, name: str | None = None, folder: Path = INVENTORY) -
 
 def settings_of(params: Params, stage: str, name: str | None = None) -> dict[str, Any]:
     """The settings that can change what `stage` writes."""
+    if stage == LABEL:
+        return params.corpus.label_inputs()
     if name is None:
         return params.corpus.clean_inputs() if stage == "clean" else params.corpus.index_inputs()
     own_rules = params.scoring.model_dump(mode="json", exclude_defaults=True)

@@ -19,11 +19,19 @@ from speechmill.params.config import Params
 from speechmill.params.entry import EvaluateSettings
 from speechmill.params.recipes import edited_files, recipe_folder, require_extra, speaks
 from speechmill.project.auditing import audit_inputs
-from speechmill.project.inputs import AUDIT, CORPUS_STAGES, MODEL_STAGES, inputs_path, settings_of
+from speechmill.project.inputs import (
+    AUDIT,
+    CORPUS_STAGES,
+    LABEL,
+    MODEL_STAGES,
+    inputs_path,
+    settings_of,
+)
 
 
 def write_inventory(params: Params, out: Path) -> None:
     sources = fingerprint_sources(params.corpus, ROOT, CACHE)
+    write_json(inputs_path(LABEL, folder=out), _label_inputs(params, sources))
     for stage, part in zip(CORPUS_STAGES, ("manifests", "audio"), strict=True):
         inputs = {"version": STAGE_VERSIONS[stage], "settings": settings_of(params, stage)}
         if stage == "index":
@@ -38,6 +46,19 @@ def write_inventory(params: Params, out: Path) -> None:
         reads_columns = entry.evaluate.slices or params.scoring.spellings
         scored = [test_sets, sources["manifests"]] if reads_columns else test_sets
         _write_model(params, name, fingerprint(sources["audio"]), fingerprint(scored), out)
+
+
+def _label_inputs(params: Params, sources: dict[str, Any]) -> dict[str, Any]:
+    """They never change in a project that labels nothing, so its stage runs only once."""
+    inputs = {"version": STAGE_VERSIONS[LABEL], "settings": settings_of(params, LABEL)}
+    if labelled := params.corpus.sources_to_label():
+        inputs |= {part: [sources[part][n] for n in labelled] for part in ("manifests", "audio")}
+        inputs["labellers"] = [
+            fingerprint_pretrained(model, f"params.yaml, corpus.sources.{number}.label.{key}")
+            for number, label in labelled.items()
+            for key, model in label.models().items()
+        ]
+    return inputs
 
 
 def _write_model(params: Params, name: str, audio: str, test_sets: str, out: Path) -> None:

@@ -17,6 +17,7 @@ _PARTS = {
     "test_sets": "the extra test sets",
     "split_conflicts": "the stored splits",
     "recipe": "the recipe",
+    "labellers": "the model that labels",
     "judge": "the judge",
     "prompts": "the prompts",
     "audited": "whether its rows are audited",

@@ -19,7 +19,7 @@ def run(params: Params, name: str) -> None:
     if not len(corpus.rows("test")):  # Better said now than after training.
         raise UserError(
             "The corpus has no test utterances. Add a source with `split: test`, or raise "
-            "corpus.test_share."
+            "corpus.test_share. Only a person's transcript can be one, and never a model's label."
         )
     tokens, dropped = read_lengths(paths.lengths), None
     if changes := read_changes(params, name, corpus):

@@ -14,4 +14,8 @@ def run(params: Params) -> None:
     with atomic_output(INVENTORY, folder=True) as out:
         write_inventory(params, out)
     stand_in_for_audits(params)
+    if params.corpus.sources_to_label():
+        from speechmill.curation.label.store import restore_store  # Slow to import.
+
+        restore_store()
     send_unsent()  # Here, since this stage always runs.

@@ -23,8 +23,8 @@ def reproduced(tmp_path_factory):
     project = Project.create(tmp_path_factory.mktemp("dvc") / "project")
     # After 8 steps, which model is the better is chance. The gate has tests of its own.
     ran = project.set("publish.gate.require", "nothing").repro()
-    assert [stage.split("@")[0] for stage in ran][:2] == ["clean", "index"]
-    assert len(ran) == 12
+    assert [stage.split("@")[0] for stage in ran][:3] == ["label", "clean", "index"]
+    assert len(ran) == 13
     return project
 
 

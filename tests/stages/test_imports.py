@@ -16,6 +16,7 @@ IDLE = {*NEVER, "numpy", "polars", "pyarrow"}  # For a stage that this project g
     [
         *((stage, NEVER) for stage in ("inventory", "clean", "index")),
         *((f"{stage} cohere", NEVER) for stage in ("tokenizer", "lengths", "bucket")),
+        ("label", IDLE),
         *((f"{stage} cohere", IDLE) for stage in ("pin", "features", "probe", "convert")),
     ],
 )

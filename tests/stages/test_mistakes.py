@@ -94,7 +94,7 @@ def test_a_gated_or_unreachable_hub_model_is_known_at_the_inventory(
 
 @pytest.mark.slow
 def test_a_mistake_under_dvc_loses_no_result(new_project):
-    assert new_project.repro("index") == ["clean", "index"]
+    assert new_project.repro("index") == ["label", "clean", "index"]
     new_project.set("corpus.max_duraton_s", 3)
     assert 'did you mean "max_duration_s"' in new_project.command("dvc", "repro", fails=True)
     assert list((new_project.root / "data/corpus/kept").iterdir())

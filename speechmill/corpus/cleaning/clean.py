@@ -16,9 +16,11 @@ from speechmill.base.versions import READING_VERSION
 from speechmill.corpus.cleaning.decisions import ReviewDecisions, read_decisions
 from speechmill.corpus.cleaning.duplicates import Duplicates
 from speechmill.corpus.cleaning.gathering import gathered, standard_rows
+from speechmill.corpus.cleaning.restyling import IS_LABEL, restyle
 from speechmill.corpus.parts import Cutter
 from speechmill.corpus.reading.fields import reject
 from speechmill.corpus.reading.unread import passed_over_summary
+from speechmill.corpus.reports.labels import read_label_reports
 from speechmill.corpus.schema import CLEANED, CLEANED_WITH_WEIGHT, FORMAT_VERSION, REJECTED
 from speechmill.corpus.settings import CorpusSettings
 from speechmill.text.cleaning import INDIC, clean_transcripts
@@ -49,7 +51,7 @@ class _Tally:
 
 def clean(settings: CorpusSettings, root: Path, out: Path, *, cache: Path | None = None) -> None:
     """Fills the empty folder `out` with `rows/`, `rejected/` and `report.json`."""
-    tally, duplicates, undeclared = _Tally(), Duplicates(), 0
+    tally, duplicates, undeclared, has_labels = _Tally(), Duplicates(), 0, False
     decisions = _open_decisions(settings, root)
     columns = CLEANED_WITH_WEIGHT if settings.source_weights() else CLEANED
     kept = Cutter(out / "rows", partial(_write, columns))
@@ -63,11 +65,17 @@ def clean(settings: CorpusSettings, root: Path, out: Path, *, cache: Path | None
         rejects.add(rows.select(REJECTED.names).filter(~good))
         kept.add(rows := rows.select(columns.names).filter(good))
         undeclared += rows["split"].null_count()
+        has_labels = has_labels or rows.select(IS_LABEL.any()).item()
     if not tally.rows_in.total():
         named = ", ".join(source.path for source in settings.sources)
         raise UserError(f"The corpus is empty: there are no rows in {named}.")
     kept.finish(columns)
     rejects.finish(REJECTED)
+    if has_labels and settings.restyle_labels:
+        for change in restyle(out / "rows", partial(_write, columns)):
+            tally.repairs["restyled"] += 1
+            if len(tally.examples["restyled"]) < EXAMPLES:
+                tally.examples["restyled"].append(change)
 
     rows_in, rejected = tally.rows_in.total(), tally.reasons.total()
     report = {
@@ -84,6 +92,8 @@ def clean(settings: CorpusSettings, root: Path, out: Path, *, cache: Path | None
         "unknown_tags": dict(sorted(tally.unknown_tags.most_common(_TAGS_REPORTED))),
         "undeclared": undeclared,
     }
+    if labels := read_label_reports(settings, root):
+        report["labels"] = labels
     if settings.decisions:
         report["decisions"] = decisions.report()
         decisions.save(out / "decisions.jsonl")

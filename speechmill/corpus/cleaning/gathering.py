@@ -34,8 +34,8 @@ def standard_rows(
 
     `passed_over` gets the files of the sources' folders that no row was read from.
     """
-    manifests = find_manifests(settings.filtered_sources(), root, cache=cache)
-    unread = UnreadFiles(settings.sources, manifests, root)
+    manifests = find_manifests(sources := settings.filtered_sources(), root, cache=cache)
+    unread = UnreadFiles(sources, manifests, root)
     languages, row_filter = settings.language_table(), RowFilter()
     options = settings.model_dump(mode="json", include={"revision", "extra_languages"})
     remembered = RememberedRows(cache, options) if cache else None

@@ -8,6 +8,7 @@ from speechmill.base.s3.paths import SCHEME, as_path, in_bucket
 from speechmill.corpus.reading.formats.columns import ALIASES, find_split
 from speechmill.corpus.reading.formats.manifest import Manifest
 from speechmill.corpus.schema import CLEANED
+from speechmill.corpus.source import StageLabels
 from speechmill.text.languages import Languages
 
 # The most characters in a column, and the reason given for more.
@@ -237,6 +238,9 @@ def _place_audio(rows: pl.DataFrame, manifest: Manifest) -> pl.DataFrame:
 
     path = pl.coalesce(tar, clip)
     home = as_path(manifest.name)
+    if isinstance(manifest.source, StageLabels):
+        # Any two folders may hold a `talk.mp3`, so an id that is met again is only made longer.
+        home, rows = as_path(home.name), rows.with_columns(named=False)
     is_folder = manifest.format == "text_files" and manifest.path.is_dir()
     address = pl.when(path.str.starts_with("s3:/")).then("s3://" + path.str.slice(4))
     if (folder := str(home if is_folder else home.parent)) != ".":

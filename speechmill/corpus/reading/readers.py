@@ -42,7 +42,7 @@ from speechmill.corpus.reading.formats.detection import (
 from speechmill.corpus.reading.formats.lines import estimate_lines
 from speechmill.corpus.reading.formats.manifest import Manifest
 from speechmill.corpus.reading.manifest_cache import remembered_formats
-from speechmill.corpus.source import Format, Source
+from speechmill.corpus.source import Format, Source, StageLabels
 
 _READERS = {
     "parquet": parquet.read,
@@ -112,6 +112,8 @@ def matches_of(source: Source, root: Path) -> list[Path]:
     given = _at_home(source.path)
     if _is_there(root / given):
         return [root / given]
+    if isinstance(source, StageLabels):
+        raise UserError(f"{source.path} has not been made yet. Run `dvc repro label`.")
     text = str(given).replace("_OP_", "{").replace("_CL_", "}")  # As NeMo spells braces.
     if re.search(r"\d{8}\.\.\d|\d\.\.\d{8}", text):
         raise UserError(f"The source {source.path} has a range of over 7 digits. Use a glob.")

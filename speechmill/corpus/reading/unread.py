@@ -38,6 +38,7 @@ class UnreadFiles:
         # A file that was found under an audio root is known only by its name.
         self._by_name = any(source.audio_root for source in sources)
         self._has_text_files = any(manifest.format == "text_files" for manifest in manifests)
+        self._has_subtitles = any(source.label for source in sources)
         self._hashes = [self._absolute(pl.Series([*map(str, read)], dtype=pl.String)).hash()]
 
     def add(self, audio_paths: pl.Series | pa.Array) -> None:
@@ -68,6 +69,8 @@ class UnreadFiles:
         while len(some := pl.Series([*islice(files, _FILES_AT_ONCE)], dtype=pl.String)):
             keys = [self._absolute(f"{top}/" + some) for top in {folder, folder.resolve()}]
             keys.append(_names(some).str.replace(f"(?i){TEXT_FILE.pattern}", ".txt"))
+            for tag in ("", r"\.[\w-]+") if self._has_subtitles else ():
+                keys.append(_names(some).str.replace(rf"(?i){tag}\.(srt|vtt|txt)$", ".txt"))
             is_read = pl.select(pl.any_horizontal(key.hash().is_in(used) for key in keys))
             yield from f"{folder}/" + some.filter(~is_read.to_series())
         yield from (f"{folder}/{name}" for name in skipped)

@@ -14,6 +14,7 @@ from speechmill.corpus.cleaning import decisions, filtering
 from speechmill.corpus.cleaning.clean import EXAMPLE_CHARS, EXAMPLES
 from speechmill.corpus.parts import read_part, read_together
 from speechmill.corpus.reports.html import write_html
+from speechmill.corpus.reports.labels import describe_labels
 from speechmill.corpus.reports.overlap import find_overlap
 from speechmill.corpus.schema import FORMAT_VERSION, SPLITS
 from speechmill.corpus.settings import CorpusSettings
@@ -66,6 +67,13 @@ def write_report(
         "repair_examples": first["repair_examples"],
     }
     report["warnings"] = [*_split_warnings(report, settings, bool(first["undeclared"]))]
+    if "labels" in first:
+        report["labels"] = first["labels"]
+        report["warnings"] += (
+            f"Under half of the hours of {each['path']} were kept. The report says why."
+            for each in first["labels"]
+            if 2 * each["hours_kept"] < each["hours_in"]
+        )
     if "decisions" in first:
         report["decisions"] = first["decisions"]
         report["warnings"] += decisions.describe_unused(first["decisions"])
@@ -92,6 +100,7 @@ def format_summary(report: dict[str, Any]) -> str:
     ):
         if counts := ", ".join(f"{name} {count:,}" for name, count in report[key].items()):
             lines.append(f"{title}: {counts}")
+    lines += map(describe_labels, report.get("labels", ()))
     if tags := list(report["unknown_tags"].items())[:EXAMPLES]:
         counts = ", ".join(f"{tag} {count:,}" for tag, count in tags if tag.isprintable())
         lines.append(f"Unknown tags, removed: {counts}. keep_markup keeps those that it lists.")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -84,16 +85,21 @@ def listen(runner: Runner, recording: Utterance, folder: Path) -> Frames:
     return Frames.join(records, recording.duration_s, recording.language)
 
 
-def _write(one: Cut, lines: Mapping[int, str], recording: Utterance, segments: NewSource) -> None:
+def as_row(one: Cut, lines: Mapping[int, str]) -> dict[str, Any]:
     row = {"line": one.line, "transcript": lines[one.line][slice(*one.span)]}
-    first_ms = 0
     if one.start_s is not None and one.end_s is not None:
         first_ms, last_ms = math.ceil(1000 * one.start_s), math.floor(1000 * one.end_s)
         row |= {"start_s": first_ms / 1000, "duration_s": (last_ms - first_ms) / 1000}
         row |= {"confidence": one.confidence}
+    return row
+
+
+def _write(one: Cut, lines: Mapping[int, str], recording: Utterance, segments: NewSource) -> None:
+    row = as_row(one, lines)
     if one.reason:
         segments.reject(one.reason, **row)
         return
+    first_ms = round(1000 * row["start_s"])
     about = {"language": recording.language, "speaker": recording.speaker}
     place = {"audio_path": str(recording.audio_path)}
     segments.keep({"sample_id": f"{recording.sample_id}-{first_ms:08}", **row, **about, **place})

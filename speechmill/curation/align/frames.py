@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from speechmill.audio.pauses import loud_frames
+from speechmill.audio.reader import AudioError
 from speechmill.audio.silence import Audio, Piece, pieces_with_speech
 from speechmill.evaluation.decoding import batches
 from speechmill.inference.blocks import Block, without_overlaps
@@ -54,6 +55,8 @@ class Frames:
         table = _silence(0)
         last: Record = {}
         for last in records:
+            if last.get("reason"):
+                raise AudioError(last["detail"], last["reason"])
             if not len(table):
                 table = _silence(int(duration_s * last["per_second"]) + 2)
             _lay(table, last["first"], np.frombuffer(last["frames"], _FRAME))
@@ -99,6 +102,8 @@ class FrameTask(Task):
             "per_second": pa.float64(),
             "vocabulary": pa.list_(pa.string()),  # Null where tokens are code points.
             "blank": pa.int64(),
+            "reason": pa.string(),  # With `detail`, all that a block has if it cannot be read.
+            "detail": pa.string(),
         }
     )
 
@@ -109,8 +114,12 @@ class FrameTask(Task):
             model.require_language(batch.utterances[0].language)
             for block in batch.utterances:
                 assert isinstance(block, Block)
-                audio = without_overlaps(block, batch.read(block), model.sample_rate)
-                yield [self._record(model, audio, block.language)]
+                try:
+                    audio = without_overlaps(block, batch.read(block), model.sample_rate)
+                except AudioError as error:
+                    yield [{"reason": error.reason, "detail": str(error)}]
+                else:
+                    yield [self._record(model, audio, block.language)]
 
         return compute
 

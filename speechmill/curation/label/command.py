@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 from speechmill.audio.reader import AudioError
 from speechmill.base.errors import UserError
 from speechmill.base.progress import note
-from speechmill.corpus.opening import UNDETERMINED, OpenSource, open_source
+from speechmill.corpus.opening import OpenSource, open_source
 from speechmill.corpus.rows import Rows
-from speechmill.corpus.settings import CorpusSettings
+from speechmill.corpus.settings import LONGEST_RECORDING_S, UNDETERMINED, CorpusSettings
 from speechmill.corpus.store import Corpus, Utterance
 from speechmill.curation.label.recordings import (
     Label,
@@ -30,13 +30,12 @@ from speechmill.inference.runner import Runner
 from speechmill.inference.tracks import on_track
 
 _SCRATCH = ".speechmill-labelling"
-_LONGEST_RECORDING_S = 1e7
-_NO_REFERENCE = {
+NO_REFERENCE = {
     "reason": "no_reference",
     "detail": "it is a dev or test row, and a model's label is never a reference; to label it for "
     "training, make it a train row of the source",
 }
-_SCHEMA = pa.schema(
+SCHEMA = pa.schema(
     {
         "sample_id": pa.string(),
         "transcript": pa.string(),
@@ -69,7 +68,7 @@ def label_source(
     where = settings.sources[0].path
     _require_apart(where, out)
     require_room(out, "label")
-    settings = settings.as_given(max_duration_s=_LONGEST_RECORDING_S)
+    settings = settings.as_given(max_duration_s=LONGEST_RECORDING_S)
     with (
         resumable(out / _SCRATCH) as scratch,
         open_source(settings, where, Path.cwd(), scratch, needs_text=False) as source,
@@ -78,8 +77,8 @@ def label_source(
         recordings, lost = _on_track(train, track, source.folder) if track else (train, [])
         found = label_recordings(runner, recordings, options, scratch / "pass")
         rows = heapq.merge(found, lost, _as_given(held_out), key=lambda row: row[0].row)
-        with new_source(out, scratch, "label", _SCHEMA) as labels:
-            _copy_rejected(source, labels)
+        with new_source(out, scratch, "label", SCHEMA) as labels:
+            copy_rejected(source, labels)
             labelled = _write(rows, source, options, labels)
             if not labelled and (train or not labels.rows):
                 labels.failure = f"Nothing in {where} could be labelled."
@@ -124,10 +123,10 @@ def _as_given(held_out: Rows) -> Iterator[_Labelled]:
     for row in held_out:
         language = None if row.language == UNDETERMINED else row.language
         given = {"transcript": row.transcript, "language": language, "confidence": 1.0}
-        yield row, [as_label(row, given if row.transcript else _NO_REFERENCE)]
+        yield row, [as_label(row, given if row.transcript else NO_REFERENCE)]
 
 
-def _copy_rejected(source: OpenSource, labels: NewSource) -> None:
+def copy_rejected(source: OpenSource, labels: NewSource) -> None:
     for part in sorted((source.folder / "rejected").glob("*.parquet")):
         with pq.ParquetFile(part) as file:
             for batch in file.iter_batches(columns=["sample_id", "audio_path", "reason", "detail"]):
@@ -150,12 +149,12 @@ def _write(
             else:
                 if split == "train":
                     row["labelled_by"], labelled = options.model_name, labelled + 1
-                audio = _audio(utterance, source, labels)
+                audio = audio_columns(utterance, source, labels)
                 labels.keep({**row, **audio, "speaker": utterance.speaker, "split": split})
     return labelled
 
 
-def _audio(utterance: Utterance, source: OpenSource, labels: NewSource) -> dict[str, Any]:
+def audio_columns(utterance: Utterance, source: OpenSource, labels: NewSource) -> dict[str, Any]:
     path, channel = utterance.audio_path, {"channel": utterance.channel}
     is_copy = path.is_relative_to(source.folder.absolute())
     name = labels.add_audio(path) if is_copy else str(path)

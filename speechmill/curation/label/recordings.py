@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from speechmill.corpus.rows import durations_of, take
+from speechmill.corpus.source import MIN_CONFIDENCE
 from speechmill.corpus.store import Utterance
 from speechmill.curation.label.task import LabelTask
 from speechmill.inference.blocks import BLOCK_S, Block, blocks_of
 from speechmill.inference.passes import run_pass_on_sets
 from speechmill.inference.runner import Runner
 
-MIN_CONFIDENCE = 0.6
 # `sample_id`, `transcript`, `language`, `confidence`, `start_s` and `duration_s`. One that must not
 # be trained on also has a `reason` and a `detail`.
 Label = dict[str, Any]

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from speechmill.audio.reader import AudioError
 from speechmill.audio.silence import Audio, Piece, is_loud
-from speechmill.corpus.opening import UNDETERMINED
+from speechmill.corpus.settings import UNDETERMINED
 from speechmill.corpus.store import Utterance
 from speechmill.inference.blocks import Block, without_overlaps
 from speechmill.inference.task import Compute, Record, Task, UtteranceBatch
@@ -36,7 +36,7 @@ class _Reading:
 class LabelTask(Task):
     """Its reasons do not depend on any filter, so a stored pass serves every filter."""
 
-    label = "Labelling"
+    label, stage = "Labelling", "label"
     schema = pa.schema(
         {
             "start_s": pa.float64(),  # In the utterance. Null, with `duration_s`, for all of it.

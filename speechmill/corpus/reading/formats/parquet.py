@@ -21,6 +21,7 @@ from speechmill.corpus.reading.formats.columnar import (
 from speechmill.corpus.reading.formats.manifest import Manifest
 
 BATCH_ROWS = 1 << 17
+UNNAMED_LABELLER = "speechmill label"
 _WHOLE_GROUP_BYTES = 384 << 20
 _BATCH_BYTES = 64 << 20
 
@@ -48,7 +49,7 @@ def _with_labeller(file: pq.ParquetFile, frames: Iterator[pl.DataFrame]) -> Iter
     if not is_unmarked or (schema.metadata or {}).get(b"speechmill") != b"label":
         return frames
     is_label = pl.lit(pl.Series(file.read(["confidence"])[0]) < 1).gather(pl.col("row") - 1)
-    labeller = pl.when(is_label).then(pl.lit("speechmill label"))
+    labeller = pl.when(is_label).then(pl.lit(UNNAMED_LABELLER))
     return (frame.with_columns(labelled_by=labeller) for frame in frames)
 
 
