@@ -155,7 +155,7 @@ def test_a_text_beside_a_recording_is_aligned_and_the_report_accounts_for_every_
 
 
 def test_a_label_is_never_a_reference_and_never_replaces_a_transcript(project):
-    lines, rows = sentences(60), []
+    lines, rows = sentences(30), []
     for number, line in enumerate(lines):
         project.record(f"{number}.flac", line)
         rows.append({"id": f"n{number}", "path": f"{number}.flac", "text": "", "split": ""})
@@ -164,14 +164,18 @@ def test_a_label_is_never_a_reference_and_never_replaces_a_transcript(project):
     rows[2] |= {"split": "train", "text": "other true words"}
     rows[3] |= {"path": "1.flac", "start": 0.6, "end": 1.2}  # Of that test recording.
     (project.root / "raw/rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    project.set("corpus.test_share", 0.4)
+    shutil.copy(project.root / "raw/4.flac", project.root / "demo/copy.flac")
+    copy = {"path": "copy.flac", "text": lines[4], "language": "en", "split": "test"}
+    (project.root / "demo/copy.jsonl").write_text(json.dumps(copy))
+    raw = {"path": "raw", "language": "en", "label": "model"}
+    project.set("corpus.sources", ["demo/copy.jsonl", raw]).set("corpus.dev_share", 0.4)
     kept = project.corpus()
-    assert project.left_out() == {"n0": "no_reference"}
+    assert project.left_out() == {"n0": "no_reference", "n3": "held_out_speaker"}
     assert kept.head(2).select("transcript", "split", "labelled_by").rows() == [
         ("true words", "test", None),
         ("other true words", "train", None),
     ]
-    assert kept[2:]["sample_id"].to_list() == [f"n{number}" for number in range(4, 60)]
+    assert kept[2:]["sample_id"].to_list() == [f"n{number}" for number in range(5, 30)]
     assert kept[2:].select("split", "labelled_by").unique().rows() == [("train", "model")]
 
 
