@@ -1,5 +1,6 @@
 """`speechmill label`. The audio is real, since only speech is labelled; the words are nonsense."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from speechmill.inference import blocks
 from tests.audio.test_silence import music
 from tests.curation.commands import command, contents, use_model, written
 from tests.files import same_size_and_time
-from tests.inference.tones import RATE, ToneModel
+from tests.inference.tones import RATE, ToneModel, say
 
 pytestmark = pytest.mark.slow
 
@@ -182,3 +183,16 @@ def test_a_killed_run_labels_replaced_audio_again_and_no_other(clips, monkeypatc
     embed(paths)
     rows, _ = command("label", *words)
     assert rows[0]["sample_id"] == "0" and rows[0]["transcript"] == rows[1]["transcript"]
+
+
+def test_digits_stay_only_where_they_were_read_in_the_usual_way(tmp_path, monkeypatch):
+    class Digits(ToneModel):
+        def decode_frames(self, clips, *_):
+            return [re.sub("t.+n", "2287", text) for text in super().decode_frames(clips, ["en"])]
+
+    use_model(Digits(), tmp_path, monkeypatch)
+    Path("raw").mkdir()
+    for name, number in enumerate(("two two eight seven", "two thousand two hundred eighty seven")):
+        soundfile.write(f"raw/{name}.wav", say(f"a {number}"), RATE)
+    rows, left_out = command("label", "raw", "--language", "en", "--min-confidence", "0")
+    assert [row["transcript"] for row in [*rows, *left_out]] == ["a two two eight seven", "a 2287"]

@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from speechmill.audio.detector import FRAME_S
 from speechmill.audio.reader import AudioError
 from speechmill.audio.silence import Audio, Piece, is_loud
 from speechmill.corpus.settings import UNDETERMINED
 from speechmill.corpus.store import Utterance
+from speechmill.curation.label.numbers import with_unusual_numbers_spelt
 from speechmill.inference.blocks import Block, without_overlaps
 from speechmill.inference.task import Compute, Record, Task, UtteranceBatch
 from speechmill.modeling.recogniser import Recogniser
-from speechmill.modeling.segments import Transcript
+from speechmill.modeling.segments import Segment, Transcript
 from speechmill.text.normalize import normalize
+from speechmill.text.numbers.spoken import has_digits
 
 if TYPE_CHECKING:
     import torch
@@ -68,6 +71,8 @@ class LabelTask(Task):
         def compute(batch: UtteranceBatch) -> list[list[Record]]:
             readings = [_read(batch, utterance, model) for utterance in batch.utterances]
             model.decode([piece for reading in readings for piece in reading.pieces])
+            for transcript, piece, _ in (one for reading in readings for one in reading.pieces):
+                transcript.segments = [_as_said(one, piece, model) for one in transcript.segments]
             return [*map(_records, readings)]
 
         return compute
@@ -92,6 +97,15 @@ def _read(batch: UtteranceBatch, utterance: Utterance, model: Recogniser) -> _Re
     is_one_row = block is not utterance and utterance.duration_s <= model.longest_s
     left_out = [] if is_one_row else [*_other_sounds(audio, pieces)]
     return _Reading(left_out, [(Transcript(), piece, code) for piece in pieces], is_one_row)
+
+
+def _as_said(segment: Segment, piece: Piece, model: Recogniser) -> Segment:
+    if not has_digits(segment.text):
+        return segment
+    ends_s = segment.start_s, segment.end_s
+    own = piece.part(*(round((time_s - piece.start_s) / FRAME_S) for time_s in ends_s))
+    text = with_unusual_numbers_spelt(segment.text, segment.language, own.levelled(), model)
+    return replace(segment, text=text)
 
 
 def _other_sounds(audio: Audio, pieces: Sequence[Piece]) -> Iterator[Record]:
