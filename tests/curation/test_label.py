@@ -19,6 +19,7 @@ from speechmill.corpus.settings import CorpusSettings
 from speechmill.curation.label import command as labelling
 from speechmill.curation.label import recordings
 from speechmill.inference import blocks
+from speechmill.modeling import recogniser
 from tests.audio.test_silence import music
 from tests.curation.commands import command, contents, use_model, written
 from tests.files import same_size_and_time
@@ -191,6 +192,7 @@ def test_digits_stay_only_where_they_were_read_in_the_usual_way(tmp_path, monkey
             return [re.sub("t.+n", "2287", text) for text in super().decode_frames(clips, ["en"])]
 
     use_model(Digits(), tmp_path, monkeypatch)
+    monkeypatch.setattr(recogniser, "_RETRIES", 0)  # It cannot time digits, so they seem a gap.
     Path("raw").mkdir()
     for name, number in enumerate(("two two eight seven", "two thousand two hundred eighty seven")):
         soundfile.write(f"raw/{name}.wav", say(f"a {number}"), RATE)
