@@ -42,3 +42,5 @@ train:
   keep_checkpoints: 5
   evaluate_every: 10%
   milestone_every: 25%
+  keep_style: true
+  base_share: 0.25

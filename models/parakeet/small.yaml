@@ -28,3 +28,5 @@ train:
   checkpoint_every: 10%
   evaluate_every: 50%
   dev_samples: 100
+  keep_style: true
+  base_share: 0.25

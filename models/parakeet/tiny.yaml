@@ -23,3 +23,5 @@ train:
   ema_decay: 0.99
   batch_norm: fixed
   spec_augment: {frequency_masks: 1, frequency_bins: 8, time_masks: 1, time_frames: 10}
+with_pretrained:
+  train: {keep_style: true, base_share: 0.25}

@@ -20,3 +20,5 @@ train:
   betas: [0.9, 0.98]
   ema_decay: 0.99
   spec_augment: {frequency_masks: 1, frequency_bins: 8, time_masks: 1, time_frames: 10}
+with_pretrained:
+  train: {keep_style: true, base_share: 0.25}

@@ -1,9 +1,11 @@
 # Fine-tunes large-v3 (1.55B) on one node of eight GPUs. The batch of 256 and the optimiser are
 # the Whisper paper's; the rest is untuned.
 pretrained: openai/whisper-large-v3
+model:
+  join_share: 1
+  timestamp_share: 0.5
 batch:
   size: 16
-  mix_lengths: true    # Every clip is padded to 30 s, so the ranks' work stays alike.
 train:
   epochs: 2
   micro_batches: 16
@@ -25,3 +27,5 @@ train:
   keep_checkpoints: 5
   evaluate_every: 10%
   milestone_every: 25%
+  keep_style: true
+  base_share: 0.25

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,35 @@ def generate(
         decoder_input_ids=prompts,
     )
     return [_TIMESTAMP.sub("", text).strip() for text in decode_texts(tokenizer, rows)]
+
+
+def forced_decoder(asr: Any, tokenizer: Tokenizer, encoded: Any, frames: Tensor) -> ForcedDecoder:
+    layers = [layer.encoder_attn for layer in asr.model.decoder.layers]
+    # OpenAI names the heads that follow the speech. A model made smaller may lack them.
+    named = getattr(asr.generation_config, "alignment_heads", None) or []
+    heads: dict[Any, Any] = dict.fromkeys(layers)
+    if named and max(number for number, _ in named) < len(layers):
+        heads = {layers[n]: [head for at, head in named if at == n] for n, _ in named}
+    positions = (frames * POSITIONS_PER_SECOND // FRAMES_PER_SECOND).tolist()
+    return ForcedDecoder(
+        asr.model.decoder,
+        partial(_run, asr, encoded),
+        asr.proj_out,
+        tokenizer,
+        end=int(np.ravel(asr.generation_config.eos_token_id)[0]),
+        room=asr.config.max_target_positions,
+        attention=AudioAttention(heads, positions, POSITIONS_PER_SECOND),
+        prefix=" ",
+    )
+
+
+def _run(asr: Any, encoded: Any, inputs: Tensor) -> Tensor:
+    return asr.model.decoder(
+        input_ids=inputs,
+        attention_mask=causal_mask(inputs),
+        encoder_hidden_states=encoded.last_hidden_state,
+        use_cache=False,
+    ).last_hidden_state
 
 
 class WhisperTranscriber(EncodingTranscriber):
@@ -84,24 +114,8 @@ class _Clips(EncodedClips):
     def likelihoods(
         self, texts: Sequence[str], languages: Sequence[str], *, timed: bool = False
     ) -> list[Likelihood]:
-        asr = self.model._asr
-        layers = [layer.encoder_attn for layer in asr.model.decoder.layers]
-        # OpenAI names the heads that follow the speech. A model made smaller may lack them.
-        named = getattr(asr.generation_config, "alignment_heads", None) or []
-        heads: dict[Any, Any] = dict.fromkeys(layers)
-        if named and max(number for number, _ in named) < len(layers):
-            heads = {layers[n]: [head for at, head in named if at == n] for n, _ in named}
-        frames = (self.frames * POSITIONS_PER_SECOND // FRAMES_PER_SECOND).tolist()
-        return ForcedDecoder(
-            asr.model.decoder,
-            self._run,
-            asr.proj_out,
-            self.model._tokenizer,
-            end=int(np.ravel(asr.generation_config.eos_token_id)[0]),
-            room=asr.config.max_target_positions,
-            attention=AudioAttention(heads, frames, POSITIONS_PER_SECOND),
-            prefix=" ",
-        ).likelihoods(self._prompts(languages), texts, timed)
+        decoder = forced_decoder(self.model._asr, self.model._tokenizer, self.encoded, self.frames)
+        return decoder.likelihoods(self._prompts(languages), texts, timed)
 
     @torch.inference_mode()
     def language_probabilities(self) -> list[dict[str, float]] | None:
@@ -111,18 +125,11 @@ class _Clips(EncodedClips):
             return None
         start = self.frames.new_full((len(self.frames), 1), next(iter(prompts.values()))[0])
         ids = sorted({prompt[1] for prompt in prompts.values()})
-        rows = self.model._asr.proj_out(self._run(start)[:, 0])[:, ids].float().softmax(-1)
+        asr = self.model._asr
+        rows = asr.proj_out(_run(asr, self.encoded, start)[:, 0])[:, ids].float().softmax(-1)
         by_id = [dict(zip(ids, row, strict=True)) for row in rows.tolist()]
         return [{code: row[prompt[1]] for code, prompt in prompts.items()} for row in by_id]
 
     def _prompts(self, languages: Sequence[str]) -> list[list[int]]:
         require_languages(languages, self.model.languages, self.model._folder)
         return [self.model._prompts[language] for language in languages]
-
-    def _run(self, inputs: Tensor) -> Tensor:
-        return self.model._asr.model.decoder(
-            input_ids=inputs,
-            attention_mask=causal_mask(inputs),
-            encoder_hidden_states=self.encoded.last_hidden_state,
-            use_cache=False,
-        ).last_hidden_state

@@ -17,6 +17,9 @@ class Options(MultiHead):
     # With "batch" it keeps its own, but most training batches are cut to their longest clip.
     window: PositiveFloat | Literal["longest", "batch"] | None = None
     full_window_share: float = added(0.04, ge=0, le=1)  # Of those batches.
+    # Of the training batches, those whose clips lie end to end in as few windows as hold them.
+    join_share: float = added(0.0, ge=0, le=1)
+    timestamp_share: float = added(0.0, ge=0, le=1)  # Of the windows in training.
     # The pretrained token embeddings are not trained, unless the tokenizer has gained tokens.
     keep_vocabulary: bool = added(False)
     label_smoothing: float = Field(0.0, ge=0, lt=1)

@@ -3,12 +3,17 @@
 from typing import Any
 
 END, START, NO_TIMESTAMPS = "<|endoftext|>", "<|startoftranscript|>", "<|notimestamps|>"
+EARLIER_TEXT = "<|startofprev|>"
 TASKS = {"translate": "<|translate|>", "transcribe": "<|transcribe|>"}
 _WHISPER_CODES = {"fil": "tl", "jv": "jw"}  # Where Whisper's code is not the standard one.
 
 
 def language_token(language: str) -> str:
     return f"<|{_WHISPER_CODES.get(language, language)}|>"
+
+
+def timestamp_token(seconds: float) -> str:
+    return f"<|{seconds:.2f}|>"
 
 
 def is_english_only(generation: Any) -> bool:

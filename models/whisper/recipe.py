@@ -18,22 +18,24 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from speechmill.base.errors import UserError
 from speechmill.base.files import read_json
+from speechmill.batching.loader import Breaks
 from speechmill.modeling.collation import encode_transcripts
 from speechmill.modeling.frozen import split_layers
 from speechmill.modeling.losses import collate_labels
 from speechmill.modeling.pretrained import fetch_pretrained, read_pretrained
-from speechmill.modeling.recipe import require_attention
+from speechmill.modeling.recipe import Heard, require_attention
 from speechmill.modeling.weights import blend_new_tokens, load_weights, scale_to_inputs
 from speechmill.modeling.whisper_order import put_in_stock_order
 from speechmill.recipe import Batch, Example, ModelSettings, SpeechToText
 from speechmill.text.tokenizers import load_tokenizer, spell_new_tokens
 
-from .inference import WhisperTranscriber, generate
+from .inference import WhisperTranscriber, forced_decoder, generate
 from .model import FRAMES_PER_SECOND, ModelWithLoss, draw_window, fill_window, log_mel, set_window
 from .options import Options
 from .prompt import is_english_only, language_token, prompts_by_language
 from .tokenizer import WhisperTokenizerWriter, new_config
 from .vocabulary import load_generation
+from .windows import LONGEST_SEGMENT_S, Layout, Window, choose_breaks
 
 
 class Whisper(WhisperTokenizerWriter, SpeechToText):
@@ -48,27 +50,42 @@ class Whisper(WhisperTokenizerWriter, SpeechToText):
         self._extractor = WhisperFeatureExtractor.from_pretrained(tokenizer)
         self._generation = load_generation(tokenizer)
         self._prompts = prompts_by_language(self._generation)
+        window_s, room = self._extractor.chunk_length, self._generation.max_length
+        self._layout = Layout(self._tokenizer, self._prompts, self.sample_rate, window_s, room)
+        self.longest_segment_s = LONGEST_SEGMENT_S if self._options.timestamp_share else None
 
     def features(self, waveform: np.ndarray) -> np.ndarray:
         return log_mel(self._extractor, waveform).astype(np.float16)
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
-        clips = [
-            e.audio if e.audio.ndim == 2 else log_mel(self._extractor, e.audio) for e in examples
-        ]
         texts = encode_transcripts(self._tokenizer, examples)
-        prompts = [self._prompts[example.utterance.language] for example in examples]
-        end = self._generation.eos_token_id
-        window = None
+        windows = [
+            Window(e.audio, e.utterance.duration_s, self._prompts[e.utterance.language], text)
+            for e, text in zip(examples, texts, strict=True)
+        ]
+        return self._collate(windows, rng)
+
+    def collate_for_training(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        joined, timed = self._options.join_share, self._options.timestamp_share
+        if not joined and not timed:
+            return self.collate(examples, rng)
+        join = rng.random() < joined
+        windows = self._layout.windows(examples, rng, join=join, timestamp_share=timed)
+        return self._collate(windows, rng)
+
+    def _collate(self, windows: Sequence[Window], rng: np.random.Generator) -> Batch:
+        audio, durations_s, prompts, texts = zip(*windows, strict=True)
+        clips = [clip if clip.ndim == 2 else log_mel(self._extractor, clip) for clip in audio]
+        end, size = self._generation.eos_token_id, None
         if self._options.window == "batch":
-            window = draw_window(self._extractor, clips, self._options.full_window_share, rng)
+            size = draw_window(self._extractor, clips, self._options.full_window_share, rng)
         frames = [len(mel) for mel in clips]
         if self.settings.train.top_layers is not None:  # Stored output does not show them.
-            frames = [int(e.utterance.duration_s * FRAMES_PER_SECOND) + 1 for e in examples]
-        if self.stores_frozen and examples[0].audio.ndim == 2:
-            window = len(clips[0])
+            frames = [int(seconds * FRAMES_PER_SECOND) + 1 for seconds in durations_s]
+        if self.stores_frozen and audio[0].ndim == 2:
+            size = len(clips[0])
         tensors = {
-            "mel": fill_window(self._extractor, clips, window),
+            "mel": fill_window(self._extractor, clips, size),
             "frames": torch.tensor(frames),
             **collate_labels(prompts, texts, end=end, pad=end),
         }
@@ -150,13 +167,38 @@ class Whisper(WhisperTokenizerWriter, SpeechToText):
 
     def predict(self, model: Any, tensors: Mapping[str, torch.Tensor]) -> list[str]:
         prompts = tensors["inputs"][:, : len(next(iter(self._prompts.values())))]
-        # Always at the whole window, as the export will be used. The last frame is silence.
+        encoded = self._encode(model, tensors)
+        return generate(model.asr, self._tokenizer, encoded, tensors["frames"], prompts)
+
+    def listen(self, model: Any, examples: Sequence[Example]) -> list[Heard]:
+        """Joined, since the encoder takes as long for one clip as for a full window."""
+        if any(example.audio.ndim == 2 for example in examples):
+            return super().listen(model, examples)
+        groups = self._layout.groups(self._layout.clips(examples))
+        joined = [[clip.example for clip in group] for group in groups]
+        passages = [Example(g[0].utterance, np.concatenate([e.audio for e in g])) for g in joined]
+        tensors = self.collate(passages, np.random.default_rng(0)).to(model.asr.device)
+        prompts = tensors["inputs"][:, : len(next(iter(self._prompts.values())))]
+        # `generate` allows a token for two frames, so a loop ends soon after the transcripts would.
+        frames = prompts.new_tensor([3 * sum(clip.size for clip in group) for group in groups])
+        texts = generate(model.asr, self._tokenizer, self._encode(model, tensors), frames, prompts)
+        return [([e.utterance for e in g], text) for g, text in zip(joined, texts, strict=True)]
+
+    def segment(self, model: Any, examples: Sequence[Example]) -> list[Breaks]:
+        tensors = self.collate(examples, np.random.default_rng(0)).to(model.asr.device)
+        encoded, said = self._encode(model, tensors), [e.utterance for e in examples]
+        decoder = forced_decoder(model.asr, self._tokenizer, encoded, tensors["frames"])
+        prompts = [self._prompts[utterance.language] for utterance in said]
+        found = decoder.likelihoods(prompts, [u.transcript for u in said], timed=True)
+        return [(*choose_breaks(f.words, u.duration_s),) for f, u in zip(found, said, strict=True)]
+
+    def _encode(self, model: Any, tensors: Mapping[str, torch.Tensor]) -> BaseModelOutput:
+        """Always at the whole window, as the export will be used. The last frame is silence."""
         mel = tensors["mel"]
         if not self.stores_frozen:
             last = torch.arange(self._extractor.nb_max_frames).clamp(max=mel.shape[1] - 1)
             mel = mel[:, last.to(mel.device)]
-        encoded = BaseModelOutput(model.encode(mel, tensors["frames"]))
-        return generate(model.asr, self._tokenizer, encoded, tensors["frames"], prompts)
+        return BaseModelOutput(model.encode(mel, tensors["frames"]))
 
     def export(self, model: Any, out: Path) -> None:
         model.asr.save_pretrained(out)

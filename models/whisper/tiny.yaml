@@ -3,13 +3,16 @@ pretrained: openai/whisper-tiny
 model:
   window: batch
   full_window_share: 0.02
+  join_share: 0.5      # The other batches teach it short windows, for `convert --short-window`.
+  timestamp_share: 0.5
   keep_vocabulary: true
 batch:
-  max_utterances: 4
+  max_seconds: 30      # One window, when joined.
+  max_utterances: 8
   looseness: 0.2
   mix_lengths: true
 train:
-  epochs: 2
+  epochs: 1
   micro_batches: 2
   learning_rate: 3.0e-5
   warmup_ratio: 0.05
@@ -18,8 +21,11 @@ train:
   eps: 1.0e-6
   groups:
     front_end: {frozen: true}
+    encoder: {learning_rate: 8.0e-5}
   precision: auto
   export: best
-  evaluate_every: 25%
+  evaluate_every: 100%
   checkpoint_every: 25%
   dev_samples: 100     # Each is decoded at the whole window, which is slow.
+  keep_style: true
+  base_share: 0.25

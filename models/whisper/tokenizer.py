@@ -57,7 +57,8 @@ class WhisperTokenizerWriter(Preparation):
     @classmethod
     def write_tokenizer(cls, settings: ModelSettings, texts: Texts, out: Path) -> Measure:
         folder, config, widest = _original(settings)
-        asked = Options.model_validate(settings.model).window
+        options = Options.model_validate(settings.model)
+        asked = options.window
         window = math.ceil(asked) if isinstance(asked, float) else widest  # The extractor's unit.
         if window > widest:
             raise UserError(f"model.window: this model hears at most {widest} s, not {asked:g}.")
@@ -65,7 +66,8 @@ class WhisperTokenizerWriter(Preparation):
             new_tokens = settings.tokenizer.new_tokens
             tokenizer, generation = extend_vocabulary(folder, texts, new_tokens, out)
         else:
-            tokenizer, generation = train_vocabulary(texts, settings.tokenizer.vocab_size)
+            timed_s = window if options.timestamp_share else None
+            tokenizer, generation = train_vocabulary(texts, settings.tokenizer.vocab_size, timed_s)
         generation.max_length = config.max_target_positions
         generation.save_pretrained(out)
         extractor = WhisperFeatureExtractor(config.num_mel_bins, chunk_length=window)

@@ -11,7 +11,17 @@ from speechmill.modeling.preparation import Texts
 from speechmill.text.byte_bpe import train_byte_bpe
 from speechmill.text.tokenizers import control_id, extend_bpe
 
-from .prompt import END, NO_TIMESTAMPS, START, TASKS, is_english_only, language_token
+from .options import POSITIONS_PER_SECOND
+from .prompt import (
+    EARLIER_TEXT,
+    END,
+    NO_TIMESTAMPS,
+    START,
+    TASKS,
+    is_english_only,
+    language_token,
+    timestamp_token,
+)
 
 
 def load_generation(folder: Path) -> Any:
@@ -25,13 +35,23 @@ def load_generation(folder: Path) -> Any:
     return generation
 
 
-def train_vocabulary(texts: Texts, size: int) -> tuple[Any, Any]:
-    """A WhisperTokenizer and its GenerationConfig."""
+def train_vocabulary(texts: Texts, size: int, timed_s: int | None) -> tuple[Any, Any]:
+    """A WhisperTokenizer and its GenerationConfig, with timestamps up to any `timed_s`."""
     blank = WhisperTokenizer(add_prefix_space=True).backend_tokenizer
     pieces = train_byte_bpe(blank, chain.from_iterable(texts.values()), size)
     languages = [*map(language_token, texts)]
-    controls = [END, START, *languages, *TASKS.values(), NO_TIMESTAMPS]
+    controls = [
+        END,
+        START,
+        *languages,
+        *TASKS.values(),
+        *[EARLIER_TEXT] * bool(timed_s),
+        NO_TIMESTAMPS,
+    ]
     tokenizer = WhisperTokenizer(**pieces, add_prefix_space=True, extra_special_tokens=controls)
+    if timed_s:
+        positions = range(timed_s * POSITIONS_PER_SECOND + 1)
+        tokenizer.add_tokens([timestamp_token(n / POSITIONS_PER_SECOND) for n in positions])
     number = {token: control_id(tokenizer.backend_tokenizer, token) for token in controls}
     generation = GenerationConfig(
         **{f"{name}_token_id": number[END] for name in ("bos", "eos", "pad")},

@@ -74,7 +74,13 @@ def dev_batches(folder: Path, settings: BatchSettings, most: int) -> list[np.nda
     inputs = PlanInputs.load(folder / "dev")
     if not len(inputs):
         return []
-    chosen = evenly(np.arange(len(inputs)), most)
+    return batches_of(inputs, evenly(np.arange(len(inputs)), most), folder, settings)
+
+
+def batches_of(
+    inputs: PlanInputs, chosen: np.ndarray, folder: Path, settings: BatchSettings
+) -> list[np.ndarray]:
+    """The corpus rows of the `chosen` inputs, each once."""
     names = ("rows", "duration_s", "tokens", "language")
     arrays = {name: getattr(inputs, name)[chosen] for name in names}
     inputs = replace(inputs, **arrays, recorded_s=None, weight=None)

@@ -23,11 +23,18 @@ from speechmill.corpus.store import Corpus, Utterance
 
 _AHEAD_CLIPS = 256  # For a rank. At 7 s and 16 kHz they take 115 MB.
 
+# Where a long clip's later segments start: at which word, and after what share of its duration.
+Breaks = tuple[tuple[int, float], ...]
+
 
 @dataclass(frozen=True)
 class Example:
     utterance: Utterance
     audio: np.ndarray  # [samples], or [frames, width] where features were precomputed.
+    breaks: Breaks = ()
+
+    def saying(self, transcript: str) -> "Example":
+        return replace(self, utterance=replace(self.utterance, transcript=transcript))
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,7 @@ class Batches(Dataset[MicroBatch]):
         self.corpus = corpus
         self._collate, self._features, self._augment = collate, features, augment
         self._reader = AudioReader(sample_rate)
+        self.rewrite: Callable[[Example], Example] | None = None  # For `collate` only.
 
     def __getitem__(self, request: Request) -> MicroBatch:
         return self.finish(request, self.start(request))
@@ -96,7 +104,8 @@ class Batches(Dataset[MicroBatch]):
         reads = ((u, partial(self._read, u)) for u in self.corpus.utterances(request.rows))
         return [(u, in_background(read) if in_bucket(u.audio_path) else read) for u, read in reads]
 
-    def finish(self, request: Request, reads: _Reads) -> MicroBatch:
+    def examples(self, reads: _Reads) -> tuple[list[Example], dict[str, str]]:
+        """As recorded; and by sample id, what is wrong with the others."""
         examples, unreadable = [], {}
         for utterance, read in reads:
             try:
@@ -105,10 +114,15 @@ class Batches(Dataset[MicroBatch]):
                 if isinstance(error, AudioUnreachable) and in_bucket(utterance.audio_path):
                     raise BucketError(str(error)) from None
                 unreadable[utterance.sample_id] = str(error)
+        return examples, unreadable
+
+    def finish(self, request: Request, reads: _Reads) -> MicroBatch:
+        examples, unreadable = self.examples(reads)
         if self._augment:  # With streams of its own, so that `collate` draws what it would without.
             streams = np.random.default_rng(request.seed).spawn(len(examples))
             examples = list(map(self._augment, examples, streams))
-        batch = self._collate(examples or [self._silence()], np.random.default_rng(request.seed))
+        learnt = [*map(self.rewrite, examples)] if self.rewrite else examples
+        batch = self._collate(learnt or [self._silence()], np.random.default_rng(request.seed))
         return MicroBatch(request, batch, [e.utterance for e in examples], unreadable)
 
     def _read(self, utterance: Utterance) -> np.ndarray:

@@ -25,12 +25,13 @@ class ExportInfo:
     # at its last evaluation. Empty if the run did not record them.
     health: dict[str, float] = field(default_factory=dict)
     averaged: list[int] = field(default_factory=list)  # If several steps were; `step` is the best.
+    base_share: float | None = None  # Of the pretrained weights, if they were mixed in.
 
     def save(self, export: Path) -> None:
         """Last, since it lists the other files."""
         files = sorted(file for file in export.rglob("*") if file.is_file() and file.name != FILE)
         sizes = {file.relative_to(export).as_posix(): file.stat().st_size for file in files}
-        about = {key: value for key, value in asdict(self).items() if value not in ({}, [])}
+        about = {key: value for key, value in asdict(self).items() if value not in ({}, [], None)}
         write_json(export / FILE, {"format_version": _FORMAT_VERSION, **about, "sizes": sizes})
 
     @classmethod

@@ -11,12 +11,15 @@ from torch import nn
 
 from speechmill.base.errors import UserError
 from speechmill.base.paths import ROOT
-from speechmill.batching.loader import Batch, Example
+from speechmill.batching.loader import Batch, Breaks, Example
+from speechmill.corpus.store import Utterance
 from speechmill.evaluation.dev import DevHypothesis, DevSet
 from speechmill.evaluation.transcriber import Transcriber
 from speechmill.modeling.preparation import Preparation, class_in
 from speechmill.params.entry import ModelSettings
 from speechmill.params.recipes import recipe_folder
+
+Heard = tuple[list[Utterance], str]  # Some clips, and one text for all of them in that order.
 
 
 class Recipe(Preparation):
@@ -44,6 +47,10 @@ class Recipe(Preparation):
     @abstractmethod
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         """Runs in the loader's workers, on the CPU. `rng` is the only randomness allowed."""
+
+    def collate_for_training(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        """Unlike a dev batch, it need not have one row for each example."""
+        return self.collate(examples, rng)
 
     @abstractmethod
     def build(self) -> nn.Module:
@@ -107,6 +114,8 @@ class Recipe(Preparation):
 
 
 class SpeechToText(Recipe):
+    longest_segment_s: float | None = None  # If set, longer clips get `Example.breaks`.
+
     @abstractmethod
     def predict(self, model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> list[str]:
         """One hypothesis for each example of a collated batch, for the dev WER."""
@@ -114,6 +123,16 @@ class SpeechToText(Recipe):
     @classmethod
     @abstractmethod
     def load(cls, folder: Path, device: torch.device) -> Transcriber: ...
+
+    def listen(self, model: nn.Module, examples: Sequence[Example]) -> list[Heard]:
+        """What the pretrained model writes for clips of one language, for `train.keep_style`."""
+        batch = self.collate(examples, np.random.default_rng(0))
+        texts = self.predict(model, batch.to(next(model.parameters()).device))
+        return [([e.utterance], text) for e, text in zip(examples, texts, strict=True)]
+
+    def segment(self, model: nn.Module, examples: Sequence[Example]) -> list[Breaks]:
+        """For clips over `longest_segment_s`, by the pretrained model's alignment."""
+        return [() for _ in examples]
 
     def answers(self, model: nn.Module, dev: DevSet, samples: Path) -> Iterator[DevHypothesis]:
         for micro in (micro for micro in dev.batches() if micro.utterances):

@@ -23,7 +23,7 @@ MEETING_FOLDER = "SPEECHMILL_MEETING_FOLDER"
 Interval = PositiveInt | str
 INTERVAL = re.compile(r"(?P<amount>\d+\.?\d*|\.\d+) ?(?P<unit>epochs?|%)", re.ASCII)
 # They choose among a run's checkpoints, so changing one exports again and trains nothing twice.
-_SELECTION = {"export", "dev_metric", "average_best", "patience"}
+_SELECTION = {"export", "dev_metric", "average_best", "patience", "base_share"}
 
 
 def _within(least: float, most: float) -> AfterValidator:
@@ -123,11 +123,14 @@ class Learning(Settings):
     spec_augment: SpecAugmentSettings = SpecAugmentSettings()
     augment: AugmentSettings = added(AugmentSettings())
     lora: LoraSettings | None = None
+    # Plain transcripts take the pretrained model's casing and punctuation.
+    keep_style: bool = added(False)
 
     export: Literal["auto", "last", "best"] = added("auto")
     dev_metric: Literal["wer", "cer", "loss"] = added("wer")
     average_best: PositiveInt = added(1)
     patience: PositiveInt | None = added(None)  # Evaluations in a row without progress.
+    base_share: float = added(0.0, ge=0, lt=1)  # Of the pretrained weights in the export, at most.
 
     resume_from: str | None = None
     weights_only: bool = False

@@ -8,7 +8,8 @@ import numpy as np
 
 from speechmill.base.paths import CACHE, CORPUS, ROOT
 from speechmill.batching.buckets import dev_batches, open_plan
-from speechmill.batching.loader import Batches, MicroBatch, Request, load
+from speechmill.batching.loader import Batches, Example, MicroBatch, Request, load
+from speechmill.batching.rewritten import Rewritten
 from speechmill.batching.shards import FeatureShards
 from speechmill.corpus.relabelled import with_transcripts
 from speechmill.corpus.store import Corpus
@@ -36,10 +37,18 @@ class Data:
         )
         augment, rate = self._train.augment, recipe.sample_rate
         augmenter = Augmenter(augment, rate, self.plan.inputs) if augment.is_on else None
-        self.batches = Batches(corpus, recipe.collate, rate, features, augmenter)
+        self.batches = Batches(corpus, recipe.collate_for_training, rate, features, augmenter)
         self._as_recorded = Batches(corpus, recipe.collate, rate, features)
         self.slots = range(world.rank, self._train.micro_batches, world.size)
         self._dev = dev_batches(buckets, batch, self._train.dev_samples)
+
+    def rewrite(self, rewritten: Rewritten | None) -> None:
+        """For the losses. Error rates are still of the corpus's own transcripts."""
+        self.batches.rewrite = self._as_recorded.rewrite = rewritten
+
+    def examples(self, rows: np.ndarray) -> list[Example]:
+        """As recorded, without those that cannot be read."""
+        return self._as_recorded.examples(self._as_recorded.start(Request(rows, 0)))[0]
 
     def training(self, start: int) -> Iterator[MicroBatch]:
         """This rank's slots of step `start`, then of the next, without end."""

@@ -18,6 +18,7 @@ from speechmill.modeling.recipe import load_recipe
 from speechmill.training.checkpoint_files import read_state
 from speechmill.training.checkpoints import load_average
 from speechmill.training.job import Job
+from speechmill.training.mixing import BaseWeights
 from speechmill.training.model import build_model, merge_lora
 from speechmill.training.state import Progress
 
@@ -34,18 +35,24 @@ def export_checkpoint(
     root: Path | None,
     *,
     steps: Sequence[int] = (),
+    base_share: float = 0.0,
     dev: Sequence[Utterance] = (),
     tokenizer: Path | None = None,
 ) -> None:
     """In one process and on the CPU, whatever strategy wrote it. `root` has the recipe.
 
     With `steps`, best first, the weights are the average of those checkpoints of the same run.
+    `base_share` of the pretrained weights is mixed in.
     The recipe may tune the export on `dev`. `tokenizer` replaces the checkpoint's own folder.
     """
     progress, job = Progress.load(read_state(checkpoint)["progress"]), Job.load(checkpoint)
     recipe = load_recipe(job.settings, tokenizer or checkpoint / "tokenizer", root)
     model = build_model(recipe)
+    base = BaseWeights(model) if base_share else None
     load_average([checkpoint.with_name(f"step-{step}") for step in steps] or [checkpoint], model)
+    if base:
+        base.mix_into(model, base_share)
+        del base
     if job.settings.train.lora:
         merge_lora(model)
     info = ExportInfo(
@@ -56,6 +63,7 @@ def export_checkpoint(
         list(read_json(checkpoint / "tokenizer" / "report.json")["languages"]),
         health=_health(progress),
         averaged=sorted(steps) if len(steps) > 1 else [],
+        base_share=base_share or None,
     )
     with _explaining_a_full_disk(out), atomic_output(out, folder=True) as aside:
         recipe.export(model.eval(), aside)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -12,12 +13,14 @@ from speechmill.batching.loader import MicroBatch
 from speechmill.modeling.judge import describe_judge
 from speechmill.modeling.recipe import load_recipe
 from speechmill.params.training import Interval
+from speechmill.training.base_pass import BasePass, Stopped
 from speechmill.training.checkpoints import Checkpoints
 from speechmill.training.data import Data
 from speechmill.training.job import Job
 from speechmill.training.log import FORMAT_VERSION, Log
 from speechmill.training.memory import require_room_to_train
 from speechmill.training.meter import Meter, count_flops_per_second, peak_tflops
+from speechmill.training.mixing import BaseWeights, choose_share
 from speechmill.training.model import build_model
 from speechmill.training.ranking import describe, is_out_of_patience, ranked
 from speechmill.training.rehearsal.start import warnings_at_start
@@ -57,6 +60,8 @@ class Run:
         self._judge = world.gather(_judge_of(job) if world.leads else None)[0]
         self._schedule = Schedule(self._train, self._data.plan.steps_per_epoch)
         self.state = State(recipe, build_model(recipe), world)
+        is_mixed = job.settings.pretrained and self._train.base_share
+        self._base = BaseWeights(self.state.model, self.state.unchanged) if is_mixed else None
         require_room_to_train(self.state)
         self._checkpoints = Checkpoints(job, self.state, log)
         self._watchdog = Watchdog(world.rank, self._train.timeout_s)
@@ -67,6 +72,8 @@ class Run:
 
     def train(self) -> bool:
         """Whether the run reached its end. Either way its last step is in a whole checkpoint."""
+        with suppress(Stopped):  # The loop then stops before its first step.
+            self._listen()
         self._checkpoints.resume(self._schedule.length())
         progress, train = self.state.progress, self._train
         self._review_evaluations()
@@ -110,11 +117,29 @@ class Run:
             self._log.event("early_stop", progress.step, message)
         return self._finished()
 
-    def steps_to_export(self) -> list[int]:
-        """Of a finished run, on every rank. Best first; several are to be averaged."""
+    def to_export(self) -> tuple[list[int], float]:
+        """Of a finished run, on every rank: the steps to average, and the base's share."""
         samples = samples_folder(self._folder, 0).with_name("average")
         evaluate = partial(validate, self.state, self.dev, samples, lambda: None)
-        return choose_steps(self.state, self._folder, self._log, evaluate)
+        steps = choose_steps(self.state, self._folder, self._log, evaluate)
+        if not self._base:
+            return steps, 0.0
+        return steps, choose_share(self.state, self._base, self._folder, steps, self._log, evaluate)
+
+    def _listen(self) -> None:
+        if not BasePass.is_wanted(self.state):
+            self._base = None
+            return
+        with Watchdog(self._world.rank, self._train.timeout_s) as watchdog:
+            base = BasePass(self._job, self.state, self._data, watchdog.beat)
+            if (new := base.unknown_languages()) and self._base:
+                self._base = None
+                message = (
+                    f"The model cannot transcribe {', '.join(new)} before training, so the export "
+                    "will not be mixed with it (train.base_share)."
+                )
+                self._log.event("mixed", 0, message, share=0.0)
+            self._data.rewrite(base.rewrite(self._log, lambda: bool(self._stop.reason())))
 
     def _length(self) -> int:
         return self._schedule.length(self.state.progress.step, self.state.progress.trained_s)

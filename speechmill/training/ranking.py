@@ -13,7 +13,7 @@ from speechmill.params.training import TrainSettings
 
 Metric = Literal["wer", "cer", "loss"]
 _SATURATED = 0.8
-_CLEARLY_WORSE = 1.05
+_CLEARLY_WORSE, _LITTLE_WORSE = 1.05, 1.15
 _FLOOR = 0.02  # Added before two scores are divided, so that one error is not many times none.
 
 
@@ -69,6 +69,12 @@ def is_clearly_worse(one: Evaluation, other: Evaluation, train: TrainSettings) -
     metric = _deciding_metric(one, other, train)
     second: Metric = "wer" if metric == "cer" and _has_words(one, other) else "cer"
     return _ratio(one, other, metric) ** 2 * _ratio(one, other, second) > _CLEARLY_WORSE**3
+
+
+def costs_little(mixed: Evaluation, alone: Evaluation, train: TrainSettings) -> bool:
+    """Whether mixing with the pretrained weights keeps nearly all that was learnt."""
+    metric = _deciding_metric(mixed, alone, train)
+    return mixed["loss"] is not None and _ratio(mixed, alone, metric) <= _LITTLE_WORSE
 
 
 def is_out_of_patience(evaluations: Sequence[Evaluation], train: TrainSettings) -> bool:

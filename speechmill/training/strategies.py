@@ -116,7 +116,8 @@ class Fsdp(Strategy):
             if half:
                 keep_norms_in_fp32(block)
         fully_shard(model, mesh=mesh)
-        self._has_trained = False  # FSDP sets itself up in the first pass.
+        self._has_run = False  # FSDP sets itself up in the first pass.
+        model.register_forward_hook(lambda *_: setattr(self, "_has_run", True))
         super().__init__(recipe, model, world)
 
     @contextmanager
@@ -124,7 +125,6 @@ class Fsdp(Strategy):
         """Every pass scatters its gradients, or each rank would hold them whole."""
         self._units[-1].set_reshard_after_backward(last, recurse=False)
         yield
-        self._has_trained = True
 
     def can_start_over(self, *, exchanging: bool) -> bool:
         return False  # Every pass gathers weights from the other ranks.
@@ -145,6 +145,6 @@ class Fsdp(Strategy):
             block.set_reshard_after_forward(True)
         for unit in self._units:
             unit.reshard()
-        if self._has_trained:
+        if self._has_run:
             # Or the next backward pass prefetches the block that ran last, which varies by rank.
             self._units[-1].reset_iter_state()

@@ -37,13 +37,19 @@ def work(job: Job, stop: Stop) -> None:
     with claim(job.paths.runs) if world.leads else nullcontext():
         log = Log(job.log if world.leads else None)
         run = Run(job, world, stop, log)
-        steps = run.steps_to_export() if run.train() else []
+        steps, base_share = run.to_export() if run.train() else ([], 0.0)
         if steps and world.leads:
             progress, dev = run.state.progress, run.dev.utterances
             del run
             last = job.folder / f"step-{progress.step}"
             export_checkpoint(
-                last, job.paths.export, ROOT, steps=steps, dev=dev, tokenizer=job.paths.tokenizer
+                last,
+                job.paths.export,
+                ROOT,
+                steps=steps,
+                base_share=base_share,
+                dev=dev,
+                tokenizer=job.paths.tokenizer,
             )
             log.event("finished", progress.step, progress=asdict(progress))
     if job.settings.train.nodes > 1:

@@ -201,6 +201,7 @@ def test_the_full_preset_is_large_v3_in_batches_of_256(tmp_path):
     assert entry().pretrained == TINY
     full = entry(preset="full")
     assert (full.pretrained, full.model["window"]) == ("openai/whisper-large-v3", None)
+    assert full.model["join_share"] and full.model["timestamp_share"] and full.train.base_share
     assert full.batch.size * full.train.micro_batches == 256 and full.train.processes == 8
     blank = full.model_copy(update={"pretrained": None})
     recipe_class("whisper").write_tokenizer(blank, {"en": ["one"]}, tmp_path)

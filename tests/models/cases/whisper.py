@@ -3,11 +3,12 @@ OVERFIT = {"steps": 80, "learning_rate": 0.01}
 
 def entry(folder):
     shape = {"mel_bins": 16, "layers": 1, "width": 32, "heads": 2, "feed_forward": 32}
-    # A window for each batch would make the loss depend on padding; test_whisper.py covers it.
-    model = shape | {"window": "longest"}
+    # These would make a clip's loss depend on its batch; test_whisper_windows.py covers them.
+    model = shape | {"window": "longest", "join_share": 0, "timestamp_share": 0}
+    batch = {"max_seconds": 4, "max_utterances": 4, "looseness": 0.03, "mix_lengths": False}
     train = {"warmup_ratio": 0.1, "groups": {"front_end": {"frozen": False}}}
     train |= {"precision": "fp32", "export": "last", "evaluate_every": 500}
-    return {"recipe": "whisper", "pretrained": None, "model": model, "train": train}
+    return {"recipe": "whisper", "pretrained": None, "model": model, "batch": batch, "train": train}
 
 
 def transcribe(export, waveforms, languages):
