@@ -8,6 +8,8 @@ from functools import cache
 
 import regex
 
+from speechmill.text.notation import rewrite_english, rewrite_telephones
+
 # A key's dots may be left out, unless it ends in "!". "#" is for those that follow a number, where
 # a singular may come after "/". "_" stands for a space.
 _TABLE = """
@@ -56,8 +58,8 @@ _ENGLISH = [
         (r"\bMs\b\.?", "miz"),
         (r"\bUS\b(?=.*\p{Ll})|(?<=\p{Ll}.*)\bUS\b", "U S"),
         (r"(?<=(?<![\w.])[A-HJ-Z])\.(?= \p{Lu})", ""),  # J. K. Rowling
-        # A range, but not a date or a telephone number.
-        (r"(?<![\d.,-])(?!\d{3}-\d{4})(\d{1,4})[-–](?=[1-9]\d{0,3}(?![\d-]))", r"\1 to "),
+        # A range, but not a date.
+        (r"(?<![\d.,-])(\d{1,4})[-–](?=[1-9]\d{0,3}(?![\d-]))", r"\1 to "),
     )
 ]
 _INITIALS = regex.compile(r"(?<![\w.])(?:[A-Z]\.){2,}")
@@ -75,9 +77,11 @@ def expand(text: str, language: str) -> str:
         before = " " * bool(text[found.start() - 1 : found.start()].strip())
         return before + said + "." * bool(ends) + " " * text[found.end() :][:1].isalnum()
 
-    text = pattern.sub(words, text) if entries else text
+    if entries:
+        text = rewrite_telephones(text)
+        text = pattern.sub(words, text)
     if language == "en":
-        text = _INITIALS.sub(lambda found: _letters(found[0]), text)
+        text = _INITIALS.sub(lambda found: _letters(found[0]), rewrite_english(text))
         for rule, said in _ENGLISH:
             text = rule.sub(said, text)
     return text
