@@ -18,8 +18,8 @@ from speechmill.synthesis import TextCoverage
 from speechmill.text.front_end import FrontEnd
 from speechmill.text.tokenizers import load_tokenizer
 
-from .alignment import progress_of
-from .model import EDGES, with_edges
+from .alignment import PARTS, cues_of, progress_of
+from .model import with_edges
 from .options import Options
 from .pitch import track_pitch
 from .sound import Sound
@@ -53,7 +53,7 @@ class AlignedExamples:
         usable = [row for row in rows if row["usable"]]
         counts = dict.fromkeys(("alignment", "outline", "pitch"), sum(r["frames"] for r in usable))
         counts["flow"] = sum(row["crop_frames"] for row in usable)
-        counts["duration"] = sum(row["lengths"] for row in usable if row["timed"])
+        counts["duration"] = PARTS * sum(row["lengths"] for row in usable if row["timed"])
         return Batch(stack(rows), counts)
 
     def _draw(self, example: Example, rng: np.random.Generator) -> dict[str, Any]:
@@ -64,7 +64,8 @@ class AlignedExamples:
             mel, text = torch.full_like(mel, math.log(self._sound.mel.floor)), ""
             pitch = torch.zeros_like(pitch)
         spelt = self._front_end.encode(text, utterance.language)
-        symbols = with_edges(torch.tensor(spelt, dtype=torch.long))
+        usable = _least_frames(self._front_end, spelt) <= len(mel)
+        symbols = with_edges(torch.tensor(spelt if usable else [], dtype=torch.long))
         shortest = _SHORTEST_CROP_S * self._sound.mel.sample_rate / self._sound.mel.hop
         crop = min(math.ceil(max(options.flow_share * len(mel), shortest)), len(mel))
         # A crop may start before the clip or end after it, or the ends would seldom be learnt.
@@ -72,11 +73,12 @@ class AlignedExamples:
         row = {
             "mel": self._sound.normalise(mel),
             "pitch": pitch,
+            "cues": cues_of(mel),
             "progress": progress_of(mel),
             "noise": torch.from_numpy(rng.standard_normal((crop, mel.shape[1]), np.float32)),
-            "symbols": symbols[: len(mel)],
+            "symbols": symbols,
             "frames": len(mel),
-            "lengths": min(len(symbols), len(mel)),
+            "lengths": len(symbols),
             "crop_starts": min(max(start, 0), len(mel) - crop),
             "crop_frames": crop,
             "time": rng.random(),
@@ -84,7 +86,7 @@ class AlignedExamples:
             "speakers": self._speakers.get(utterance.speaker or UNNAMED, 0),
             "withheld": rng.random() < options.text_dropout,
             "timed": not silent,
-            "usable": len(symbols) <= len(mel),
+            "usable": usable,
         }
         if self._tokenizer:
             tokens = self._tokenizer.encode(text).ids
@@ -92,15 +94,20 @@ class AlignedExamples:
         return row
 
 
+def _least_frames(front_end: FrontEnd, symbols: Sequence[int]) -> int:
+    return PARTS * sum(front_end.is_sound[symbol] for symbol in symbols)
+
+
 def too_short(corpus: Corpus, folder: Path) -> Iterator[str]:
-    """The sample ids of clips with fewer frames than symbols. Only likely rows are spelt out."""
+    """The ids of clips with too few frames for their sounds. Only likely rows are spelt out."""
     front_end, mel = FrontEnd.load(folder), Sound.load(folder).mel
     for block in corpus.scan(["sample_id", "transcript", "language", "duration_s"]):
         samples = (block["duration_s"].to_numpy() * mel.sample_rate).round().astype(np.int64)
-        room, texts = 1 + samples // mel.hop - EDGES, block["transcript"]
-        is_dense = _MOST_SYMBOLS_A_LETTER * pc.utf8_length(texts).to_numpy() > room
+        room, texts = 1 + samples // mel.hop, block["transcript"]
+        is_dense = PARTS * _MOST_SYMBOLS_A_LETTER * pc.utf8_length(texts).to_numpy() > room
         likely = pc.or_(is_dense, pc.match_substring_regex(texts, r"[\pN\pS%&@]"))
         rooms = room[likely.to_numpy(zero_copy_only=False)]
         for row, most in zip(block.filter(likely).to_pylist(), rooms, strict=True):
-            if len(front_end.encode(row["transcript"], row["language"])) > most:
+            symbols = front_end.encode(row["transcript"], row["language"])
+            if _least_frames(front_end, symbols) > most:
                 yield row["sample_id"]

@@ -3,21 +3,19 @@
 `speechmill convert` writes the same modules as ONNX files.
 """
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .model import AlignedFlow, Frames, with_edges
+from .alignment import PARTS
+from .model import EDGES, AlignedFlow, Frames, with_edges
 from .sound import Sound
 from .source_filter import SourceFilter
 from .vocos import Vocos
 
 _EDGE_S = 0.15  # The most quiet before and after a sentence, however long the recordings had.
 _LONGEST_SYMBOL_S = 2.0
-_VOICING_SHARPNESS = 4  # Training sees a frame as voiced or not, and never as between.
 
 
 def _length(items: Tensor) -> Tensor:
@@ -32,12 +30,15 @@ class _Text(nn.Module):
     def forward(
         self, symbols: Tensor, language: Tensor, speaker: Tensor, tokens: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        limits = torch.full_like(symbols, math.log(_LONGEST_SYMBOL_S), dtype=torch.float32)
-        limits = F.pad(limits, (1, 1), value=math.log(_EDGE_S)) + math.log(self._frame_rate)
+        """Each part's state, and its length in frames."""
+        most = torch.full_like(symbols, _LONGEST_SYMBOL_S, dtype=torch.float32)
+        most = F.pad(most, (1, 1), value=_EDGE_S) * self._frame_rate / PARTS
+        least = F.pad(self.flow.is_sound[symbols + EDGES].float(), (1, 1), value=1)
         symbols = with_edges(symbols)
         words = () if tokens is None else (tokens[None], _length(tokens))
         text = self.flow.read(symbols[None], _length(symbols), language, speaker, *words)
-        return text.states[0], text.log_durations[0].minimum(limits).exp()
+        lengths = (text.log_durations.exp() - 1).view(-1, PARTS)
+        return text.states[0], lengths.minimum(most[:, None]).maximum(least[:, None]).flatten()
 
 
 class _Frames(nn.Module):
@@ -48,10 +49,8 @@ class _Frames(nn.Module):
     def forward(
         self, symbol_states: Tensor, durations: Tensor, owners: Tensor, speaker: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        found = self.flow.spread(symbol_states[None], durations[None], owners[None], speaker)
-        pitch, voicing = found.pitch[0].unbind(1)
-        voiced = (_VOICING_SHARPNESS * voicing).sigmoid()
-        return found.states[0], found.outline[0], torch.stack([pitch, voiced], 1)
+        found, _ = self.flow.spread(symbol_states[None], durations[None], owners[None], speaker)
+        return found.states[0], found.outline[0], found.pitch[0]
 
 
 class _Flow(nn.Module):

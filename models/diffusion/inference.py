@@ -36,9 +36,9 @@ def build_flow(
     """`folder` is the tokenizer's, or an export."""
     mel, languages = Sound.load(folder).mel, len(TextCoverage.load(folder).languages)
     if options.aligned:
-        symbols = len(FrontEnd.load(folder).symbols)
+        sounds = FrontEnd.load(folder).is_sound
         return AlignedFlow(
-            options, encoder, mel, symbols=symbols, languages=languages, dropout=dropout
+            options, encoder, mel, sounds=sounds, languages=languages, dropout=dropout
         )
     reader = encoder or TextEncoder(options, load_tokenizer(folder).get_vocab_size(), dropout)
     return UnalignedFlow(options, reader, bins=mel.bins, languages=languages, dropout=dropout)

@@ -1,6 +1,7 @@
 """Symbols get durations, their frames get a pitch and a blurred outline, and a flow sharpens it."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,29 +12,30 @@ from torch.nn import functional as F
 from speechmill.audio.features import length_mask
 from speechmill.audio.spectrogram import Mel
 
-from .alignment import align
+from .alignment import PARTS, Means, align, cepstra_of
 from .layers import Attention, Layer, Places, PretrainedEncoder, normed
 from .options import Options
 from .pitch import HIGHEST_HZ, LOWEST_HZ, MIDDLE_HZ, SPREAD
 
 _RESIDUAL = 0.3  # About how far a normalised frame lies from the flow's estimate of it.
+_FORMANT_WEIGHT = 0.4  # Most of a mel frame's error is noise, which says nothing.
 _NEAR_AN_END = 12  # Symbols, over which a sentence's first rise and last fall spread.
 TYPICAL_SYMBOL_S = 0.06
 EDGES = 2  # The model's own symbols, for the quiet before a sentence and after it.
+_VOICING_SHARPNESS = 4  # Training sees a frame as voiced or not, and never as between.
 _TIME_WAVES, _COMBS = 8, 700
 _PITCH_RANGE = [math.log(hz / MIDDLE_HZ) / SPREAD for hz in (LOWEST_HZ, HIGHEST_HZ)]
 
 
 class Text(NamedTuple):
-    states: Tensor  # [batch, symbols, width]
-    means: Tensor  # [batch, symbols, bins]: each symbol's average frame, for the alignment.
-    log_durations: Tensor  # [batch, symbols], in frames.
+    states: Tensor  # [batch, parts, width]
+    log_durations: Tensor  # [batch, parts]: of one more than its frames, since it may have none.
 
 
 class Frames(NamedTuple):
     states: Tensor  # [batch, frames, width]
     outline: Tensor  # [batch, frames, bins]
-    pitch: Tensor  # [batch, frames, 2]: the pitch, and the logit of being voiced.
+    pitch: Tensor  # [batch, frames, 2]: the pitch, and the share of the frame that is voiced.
 
 
 def with_edges(symbols: Tensor) -> Tensor:
@@ -66,15 +68,16 @@ class Durations(nn.Module):
     def __init__(self, options: Options, dropout: float, typical: float) -> None:
         super().__init__()
         narrow = options.model_copy(update={"feed_forward": options.width, "attention": False})
-        self.layer, self.out = Layer(narrow, 5, dropout), nn.Linear(options.width, 1)
-        nn.init.constant_(self.out.bias, math.log(typical))
+        self.layer, self.out = Layer(narrow, 5, dropout), nn.Linear(options.width, PARTS)
+        nn.init.constant_(self.out.bias, math.log(1 + typical / PARTS))
 
     def forward(self, states: Tensor, places: Places) -> Tensor:
-        return self.out(normed(self.layer(states, places)))[..., 0].float()
+        return self.out(normed(self.layer(states, places))).flatten(1).float()
 
 
 class AlignedFlow(nn.Module):
     combs: Tensor
+    is_sound: Tensor
 
     def __init__(
         self,
@@ -82,7 +85,7 @@ class AlignedFlow(nn.Module):
         encoder: PretrainedEncoder | None,
         mel: Mel,
         *,
-        symbols: int,
+        sounds: Sequence[bool],  # Whether each of the front end's symbols is one, or a pause.
         languages: int,
         dropout: float,
     ) -> None:
@@ -91,20 +94,21 @@ class AlignedFlow(nn.Module):
         self.encoder = encoder
         if encoder:
             self.text_in, self.reading = nn.Linear(encoder.width, width), Attention(options)
-        self.symbol = nn.Embedding(EDGES + symbols, width)
+        self.symbol = nn.Embedding(EDGES + len(sounds), width)
+        self.means = Means(EDGES + len(sounds))
         self.language = nn.Embedding(languages, width)
         # A row that no speaker has trained is zero, so a warm start can give it to a new one.
         self.speaker = nn.Embedding(options.max_speakers + 1, width)
         nn.init.zeros_(self.speaker.weight), nn.init.normal_(self.language.weight, std=0.1)
         self.text_layers = nn.ModuleList(
-            Layer(options, 5, dropout) for _ in range(options.text_layers)
+            Layer(options, 3, dropout) for _ in range(options.text_layers)
         )
-        self.mean, self.near_ends = _zeroed(width, bins), nn.Linear(2, width)
+        self.near_ends, self.parts = nn.Linear(2, width), nn.Linear(width, PARTS * width)
         self.duration = Durations(options, dropout, TYPICAL_SYMBOL_S * mel.sample_rate / mel.hop)
 
         self.timing = nn.Linear(3, width)
         self.frame_layers = nn.ModuleList(Layer(options, 9) for _ in range(options.frame_layers))
-        self.frame_out = nn.Linear(width, bins + 2)
+        self.frame_out, self.pitch_out = _zeroed(width, 2 * bins), nn.Linear(width, 2)
 
         self.no_text = nn.Parameter(torch.zeros(width))
         self.mel_in, self.mel_out = nn.Linear(2 * bins + 2, width), _zeroed(width, 2 * bins)
@@ -113,6 +117,9 @@ class AlignedFlow(nn.Module):
         self.layers = nn.ModuleList(Layer(options, 7, timed=True) for _ in range(options.layers))
         combs = torch.tensor(_harmonic_combs(mel), dtype=torch.float32)
         self.register_buffer("combs", combs, persistent=False)
+        self.register_buffer(
+            "is_sound", torch.tensor([False] * EDGES + [*sounds]), persistent=False
+        )
 
     def read(
         self,
@@ -135,13 +142,21 @@ class AlignedFlow(nn.Module):
         for layer in self.text_layers:
             states = layer(states, places)
         states = normed(states) + self.speaker(speakers)[:, None]
-        means, index = self.mean(states), torch.arange(symbols.shape[1], device=symbols.device)
+        index = torch.arange(symbols.shape[1], device=symbols.device)
         to_ends = torch.stack([index.expand_as(symbols), (lengths[:, None] - 1 - index).abs()], 2)
         states = states + self.near_ends((-to_ends / _NEAR_AN_END).exp())
-        return Text(states, means, self.duration(states.detach(), places))
+        parts = states[:, :, None] + self.parts(states).unflatten(2, (PARTS, -1))
+        return Text(parts.flatten(1, 2), self.duration(states.detach(), places))
 
-    def spread(self, states: Tensor, durations: Tensor, owners: Tensor, speakers: Tensor) -> Frames:
-        """`owners` [batch, frames] has the place of each frame's symbol."""
+    def spread(
+        self,
+        states: Tensor,
+        durations: Tensor,
+        owners: Tensor,  # [batch, frames]: the place of each frame's part.
+        speakers: Tensor,
+        pitch: Tensor | None = None,  # The true one, in training.
+    ) -> tuple[Frames, Tensor]:
+        """The frames, and the pitch that it predicts for them, with the logit of being voiced."""
         places = Places.of(durations.sum(1), owners.shape[1], self._head_width)
         spans = durations.gather(1, owners).clamp(min=1).float()
         index = torch.arange(owners.shape[1], device=owners.device)
@@ -151,14 +166,23 @@ class AlignedFlow(nn.Module):
         for layer in self.frame_layers:
             states = layer(states, places)
         states = normed(states) + self.speaker(speakers)[:, None]
-        found = self.frame_out(states).float()
-        return Frames(states, found[..., :-2], found[..., -2:])
+        predicted = self.pitch_out(states).float()
+        if pitch is None:
+            voiced = (_VOICING_SHARPNESS * predicted[..., 1]).sigmoid()
+            pitch = torch.stack([predicted[..., 0], voiced], 2)
+        envelope, ripple = self.frame_out(states).float().chunk(2, dim=2)
+        return Frames(states, envelope + ripple * self._comb(pitch), pitch), predicted
+
+    def _comb(self, pitch: Tensor) -> Tensor:
+        lowest, highest = _PITCH_RANGE
+        rows = ((pitch[..., 0] - lowest) / (highest - lowest) * (_COMBS - 1)).round().long()
+        return self.combs[rows.clamp(0, _COMBS - 1)] * pitch[..., 1:]
 
     def velocity(
         self,
         mel: Tensor,  # [batch, frames, bins], at `time`.
         time: Tensor,  # [batch], as are the last three. It runs from 0 for noise to 1 for speech.
-        given: Frames,  # With the share of each frame that is voiced, and not its logit.
+        given: Frames,
         frames: Tensor,
         speakers: Tensor,
         withheld: Tensor,
@@ -166,10 +190,7 @@ class AlignedFlow(nn.Module):
         places = Places.of(frames, mel.shape[1], self._head_width)
         speaker, withheld = self.speaker(speakers), withheld[:, None, None]
         states = torch.where(withheld, self.no_text + speaker[:, None], given.states)
-        outline = given.outline.masked_fill(withheld, 0)
-        lowest, highest = _PITCH_RANGE
-        rows = ((given.pitch[..., 0] - lowest) / (highest - lowest) * (_COMBS - 1)).round().long()
-        comb = self.combs[rows.clamp(0, _COMBS - 1)] * given.pitch[..., 1:]
+        outline, comb = given.outline.masked_fill(withheld, 0), self._comb(given.pitch)
 
         angles = 1.5 * time[:, None] * torch.arange(1, _TIME_WAVES + 1, device=time.device)
         moment = self.time(torch.cat([angles.sin(), angles.cos()], 1))
@@ -190,6 +211,7 @@ class AlignedFlow(nn.Module):
         self,
         mel: Tensor,  # [batch, frames, bins], normalised.
         pitch: Tensor,  # [batch, frames, 2]
+        cues: Tensor,  # [batch, frames, cues]
         progress: Tensor,  # [batch, frames]
         noise: Tensor,  # [batch, cropped frames, bins]: the flow learns from a part of each clip.
         symbols: Tensor,  # [batch, symbols]
@@ -202,15 +224,17 @@ class AlignedFlow(nn.Module):
         speakers: Tensor,
         withheld: Tensor,
         timed: Tensor,  # False for silence, whose length no text explains.
-        usable: Tensor,  # False for a clip with fewer frames than symbols.
+        usable: Tensor,  # False for a clip with too few frames for its sounds.
         **tokens: Tensor,
     ) -> dict[str, Tensor]:
         text = self.read(symbols, lengths, languages, speakers, **tokens)
-        durations = align(text.means, lengths, mel, frames, progress)
+        is_sound, parts = self.is_sound[symbols], PARTS * lengths
+        means, needed = self.means(symbols, is_sound), is_sound.repeat_interleave(PARTS, 1)
+        durations = align(means, needed, parts, cues, frames, progress)
         index = torch.arange(mel.shape[1], device=mel.device).repeat(len(mel), 1)
         owners = torch.searchsorted(durations.cumsum(1), index, right=True)
-        owners = owners.clamp(max=symbols.shape[1] - 1)
-        found = self.spread(text.states, durations, owners, speakers)
+        owners = owners.clamp(max=durations.shape[1] - 1)
+        found, predicted = self.spread(text.states, durations, owners, speakers, pitch)
 
         crop = (crop_starts[:, None] + index[:, : noise.shape[1]]).clamp(max=mel.shape[1] - 1)
         given = Frames(*(_take(x, crop) for x in (found.states, found.outline.detach(), pitch)))
@@ -222,15 +246,17 @@ class AlignedFlow(nn.Module):
             return (errors * length_mask(counts * usable, errors.shape[1])).sum()
 
         voicing = F.binary_cross_entropy_with_logits(
-            found.pitch[..., 1], pitch[..., 1], reduction="none"
+            predicted[..., 1], pitch[..., 1], reduction="none"
         )
         # A gamma deviance is least at the mean duration. A squared error of logs is least at the
         # geometric mean, which would hurry the speech.
-        misses = durations.clamp(min=1).log() - text.log_durations
+        misses = durations.log1p() - text.log_durations
+        errors = found.outline - mel
+        formants = cepstra_of(errors)[..., 1:].abs().mean(2)
         return {
             "flow": total((velocity - (speech - noise)).square().mean(2), crop_frames),
-            "alignment": total((_take(text.means, owners) - mel).square().mean(2), frames),
-            "outline": total((found.outline - mel).abs().mean(2), frames),
-            "pitch": total((found.pitch[..., 0] - pitch[..., 0]).abs() + voicing, frames),
-            "duration": total(misses.exp() - misses - 1, lengths * timed),
+            "alignment": total((_take(means, owners) - cues).square().mean(2), frames),
+            "outline": total(errors.abs().mean(2) + _FORMANT_WEIGHT * formants, frames),
+            "pitch": total((predicted[..., 0] - pitch[..., 0]).abs() + voicing, frames),
+            "duration": total(misses.exp() - misses - 1, parts * timed),
         }

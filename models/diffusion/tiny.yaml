@@ -18,9 +18,9 @@ features:
   precompute: true
 batch:
   looseness: 0.1
-  max_seconds: 12
+  max_seconds: 16
 train:
-  steps: 3600
+  steps: 2000
   max_epochs: 80       # Shortens the run below about a quarter of an hour of speech.
   micro_batches: 2
   optimizer: muon
@@ -30,11 +30,11 @@ train:
   betas: [0.9, 0.98]
   weight_decay: 0.05
   dropout: 0.1
-  evaluate_every: 50%
+  evaluate_every: 100%
   export: last
 evaluate:
-  steps: 8
+  steps: 4
   guidance: 0.7
-  dev_prompts: 16
+  dev_prompts: 8
   max_samples: 200
   withhold_text: true

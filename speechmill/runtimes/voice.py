@@ -124,13 +124,13 @@ class FlowVoice:
     ) -> np.ndarray:
         shape, speaker = self.shape, {"speaker": inputs["speaker"]}
         symbol_states, lengths = self.run("text", inputs)
-        lengths = np.nan_to_num(lengths.astype(np.float64))
+        lengths = np.nan_to_num(lengths.astype(np.float64), nan=1)
         if (seconds := lengths.sum() * shape.hop / shape.sample_rate) > shape.max_seconds:
             raise TooLong(
                 f"The text is too long: about {math.ceil(seconds):,} s of speech, where "
                 f"model.max_seconds was {shape.max_seconds:g}. Say it a sentence at a time."
             )
-        ends = (lengths / sampling.speed).clip(min=1).cumsum() + 0.5
+        ends = (lengths.cumsum() / sampling.speed + 0.5).clip(min=1)
         durations = np.diff(ends.astype(np.int64), prepend=0)
         owners = np.arange(len(durations)).repeat(durations)
         timed = {"symbol_states": symbol_states, "durations": durations, "owners": owners}

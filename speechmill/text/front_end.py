@@ -45,6 +45,7 @@ class FrontEnd:
         self, symbols: Sequence[str], pronunciations: Mapping[str, str], words: Path | None
     ) -> None:
         self.symbols, self.pronunciations, self._words = list(symbols), dict(pronunciations), words
+        self.is_sound = [symbol not in _PAUSES for symbol in symbols]
         self._ids = {symbol: at for at, symbol in enumerate(symbols)}
         self._dictionary = Dictionary(words) if words else None
         # What training lacked is said as the nearest thing that it had.
