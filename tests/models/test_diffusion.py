@@ -2,7 +2,7 @@ import json
 import shutil
 from contextlib import chdir
 from dataclasses import replace
-from itertools import combinations, pairwise
+from itertools import combinations_with_replacement, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,9 @@ import pytest
 import soundfile
 import torch
 import yaml
+from torch.nn.utils.rnn import pad_sequence
 
+from speechmill.audio.features import length_mask
 from speechmill.audio.reader import read_file
 from speechmill.audio.spectrogram import Mel, at_full_scale
 from speechmill.base.errors import UserError
@@ -56,7 +58,7 @@ def part(name):
 @pytest.fixture(scope="module")
 def opened(prepared, tmp_path_factory):
     """Its longest English clip is of "ann", and its other English ones of "bob". Hindi's name no
-    speaker. One transcript has more symbols than its clip has frames."""
+    speaker. One transcript has more sounds than its clip has room for."""
     project = use(prepared.copy(tmp_path_factory.mktemp("diffusion") / "project"))
     rows = pq.read_table(project.root / "demo/small.parquet").sort_by("duration_s").to_pylist()
     for row in rows:
@@ -82,19 +84,50 @@ def speaker(opened):
 def test_the_alignment_is_the_best_of_all_monotonic_ones():
     torch.manual_seed(0)
     scores, lengths = torch.randn(40, 5, 9), torch.randint(1, 6, (40,))
-    frames = lengths + torch.randint(0, 5, (40,))
-    found = part("alignment").best_durations(scores, lengths, frames)
-    for score, count, end, durations in zip(scores, lengths, frames.tolist(), found, strict=True):
-        ways = ([*pairwise([0, *cuts, end])] for cuts in combinations(range(1, end), count - 1))
-        best = max(ways, key=lambda way: sum(score[n, a:b].sum() for n, (a, b) in enumerate(way)))
-        assert durations.tolist() == [b - a for a, b in best] + [0] * (5 - count)
+    needed, frames = torch.rand(40, 5) < 0.6, lengths + torch.randint(0, 5, (40,))
+    found = part("alignment").best_durations(scores, needed, lengths, frames)
+    for row, (count, end) in enumerate(zip(lengths.tolist(), frames.tolist(), strict=True)):
+        totals, score = {}, scores[row].tolist()
+        for cuts in combinations_with_replacement(range(end + 1), count - 1):
+            spans = [*enumerate(pairwise([0, *cuts, end]))]
+            if all(b > a or not needed[row, n] for n, (a, b) in spans):
+                durations = tuple(b - a for _, (a, b) in spans)
+                totals[durations] = sum(sum(score[n][a:b]) for n, (a, b) in spans)
+        assert found[row].tolist() == [*max(totals, key=totals.get)] + [0] * (5 - count)
 
 
-def test_before_anything_is_learnt_symbols_share_the_loud_frames_alike():
+def test_before_anything_is_learnt_sounds_share_the_loud_frames_alike():
     mel = torch.cat([torch.full((30, 4), -4.6), torch.zeros(40, 4), torch.full((10, 4), -4.6)])
-    given = torch.zeros(1, 4, 4), torch.tensor([4]), mel[None], torch.tensor([80])
-    durations = part("alignment").align(*given, part("alignment").progress_of(mel)[None])
+    given = torch.zeros(1, 4, 4), torch.ones(1, 4).bool(), torch.tensor([4]), mel[None]
+    progress = part("alignment").progress_of(mel)[None]
+    durations = part("alignment").align(*given, torch.tensor([80]), progress)
     assert durations[0].tolist() == pytest.approx([40, 10, 10, 20], abs=2)
+
+
+def test_the_means_learn_where_sounds_and_pauses_lie():
+    """Each of four sounds has a spectrum of its own. Symbol 0 is a pause, which is often absent."""
+    alignment, rng = part("alignment"), np.random.default_rng(0)
+    spectra = rng.normal(size=(5, 16)) - 6 * (np.arange(5) == 0)[:, None]
+    symbols = np.array([[0, *np.insert(rng.permutation(4) + 1, 2, 0), 0] for _ in range(32)])
+    true = np.where(symbols, rng.integers(3, 12, (32, 7)), rng.choice([0, 6], (32, 7)))
+    clips = [spectra[row.repeat(spans)] for row, spans in zip(symbols, true, strict=True)]
+    mels = [torch.tensor(clip + rng.normal(0, 0.3, clip.shape)).float() for clip in clips]
+    cues, progress = (
+        pad_sequence([*map(of, mels)], True) for of in (alignment.cues_of, alignment.progress_of)
+    )
+    ids, model, frames = torch.tensor(symbols), alignment.Means(5), torch.tensor(true.sum(1))
+    optimizer, needed = (
+        torch.optim.Adam(model.parameters(), 0.02),
+        (ids > 0).repeat_interleave(2, 1),
+    )
+    for _ in range(40):
+        means = model(ids, ids > 0)
+        found = alignment.align(means, needed, torch.full((32,), 14), cues, frames, progress)
+        spread = means.flatten(0, 1).repeat_interleave(found.flatten(), 0)
+        (spread - cues[length_mask(frames, cues.shape[1])]).square().mean().backward()
+        optimizer.step(), optimizer.zero_grad()
+    misses = abs(found.cumsum(1)[:, 1::2].numpy() - true.cumsum(1))
+    assert (misses <= 1).mean() > 0.95
 
 
 @pytest.mark.parametrize("hz", [70, 120, 230, 440])
@@ -198,7 +231,7 @@ def test_an_unknown_speaker_is_named_and_gives_no_audio(opened, tmp_path):
     assert not [*tmp_path.iterdir()]
 
 
-@pytest.mark.parametrize("speed", [0.5, 1.5])
+@pytest.mark.parametrize("speed", [0.5, 1.5, 3])
 def test_speed_sets_the_length(speaker, speed):
     plain, other = (say(speaker, "six two " * 5, "en", Sampling(1, speed=x), 0) for x in (1, speed))
     assert len(other) * speed == pytest.approx(len(plain), rel=0.02)
