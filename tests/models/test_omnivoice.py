@@ -43,6 +43,7 @@ with open("audio.pickle", "wb") as out:
 
 
 def use(project, **keys):
+    keys = {"model.voice_frames": 0} | keys  # Upstream's layout, to compare with its package.
     return use_speaking_case(project, "omnivoice", "demo", **keys)  # No test here asks the judge.
 
 
