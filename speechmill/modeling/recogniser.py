@@ -80,6 +80,10 @@ class Recogniser:
         return self.network.window_s
 
     @property
+    def pads_to_window(self) -> bool:
+        return getattr(self.network, "pads_to_window", False)
+
+    @property
     def languages(self) -> Sequence[str]:
         """The codes that the network takes. Empty if it does not say, and takes any."""
         return getattr(self.network, "languages", None) or ()
@@ -187,8 +191,7 @@ class Recogniser:
 
     def batched_s(self, duration_s: float) -> float:
         """What a piece of this length counts for in `batch_seconds`."""
-        is_padded = getattr(self.network, "pads_to_window", False)
-        return min(duration_s, _PADDED_CLIP_S) if is_padded else duration_s
+        return min(duration_s, _PADDED_CLIP_S) if self.pads_to_window else duration_s
 
     def decode(self, waiting: Sequence[tuple[Transcript, Piece, str | None]]) -> None:
         """Adds each piece's segments to its transcript. No piece changes another's text."""

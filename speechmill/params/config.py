@@ -119,7 +119,7 @@ def _check_label(label: LabelSettings, models: Collection[str], root: Path, wher
 
 def load_schedule(root: Path, models: list[str]) -> ScheduleSettings:
     """Reads only its own key, so that a mistake elsewhere is reported by the run that meets it."""
-    values = read_yaml(root / PARAMS).get("schedule")
+    values = (read_yaml(root / PARAMS) or {}).get("schedule")
     schedule = parse_settings(ScheduleSettings, values, key="schedule")
     for name in schedule.models or ():
         if name not in models:

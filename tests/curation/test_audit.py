@@ -52,6 +52,14 @@ def speech(real_data, tmp_path):
     return [(AudioReader(RATE).read(*u.clip), u.transcript) for u in found[:14]]
 
 
+def test_whisper_finds_fluent_wrong_texts(speech, tmp_path):
+    clips = {f"right-{n}": speech[n] for n in range(2, 10)}
+    clips |= {f"wrong-{n}": (speech[n][0], speech[n + 10][1]) for n in range(2)}
+    source = write_source(tmp_path, clips)
+    rows, _ = audit(tmp_path, "openai/whisper-tiny", source, "--language", "en")
+    assert sorted(rows.filter("flagged")["sample_id"]) == ["wrong-0", "wrong-1"]
+
+
 def test_each_fault_in_real_speech_gets_its_reason_and_no_right_row_is_flagged(speech, tmp_path):
     sound, texts = zip(*speech, strict=True)
     words = [text.split() for text in texts]

@@ -82,6 +82,15 @@ def test_one_wrong_word_stands_out_even_where_the_model_slips_and_many_rows_have
     assert rows[0].fault == "wrong_word"
 
 
+def test_words_that_only_an_unsure_hypothesis_has_count_for_less():
+    given, longer = Likelihood(-5, 0, [], [0] * 9), f"{SAID} and ran far away"
+    sure, fairly, unsure = (
+        decoder_evidence(given, given, SAID, longer, confidence).missing
+        for confidence in (1.0, 0.7, 0.35)
+    )
+    assert sure == fairly == 2 * unsure == len(" and ran far away")
+
+
 def measures(rng, rows, loss):
     """`loss` is the usual share of a wrong text's."""
     losses = 5 * loss * rng.gamma(16, 1 / 16, rows)

@@ -21,11 +21,12 @@ _ALLOWANCE = 0.25
 # A stretch names the fault if it holds this much of the loss, and the rest of the text fits: that
 # is, has less than so much of a wrong text's loss.
 _EXPLAINS, _REST_FITS = 0.25, 0.7
+_TRUSTED_CONFIDENCE = 0.7
 
 
 class Evidence(NamedTuple):
     loss: float  # The model's best guess less the text, in nats for each letter or token.
-    decoy: float  # The same of the text spelt backwards: what a wrong text costs here.
+    decoy: float  # What a wrong text costs here: the same of it spelt backwards, or on silence.
     added: float  # Letters in a row that are written and not said.
     missing: float  # Letters in a row that are said and not written.
     word: float  # The loss of the word that fits worst, in nats. 0 for a CTC model.
@@ -105,11 +106,13 @@ def decoy_of(text: str) -> str:
     return text[::-1]
 
 
-def decoder_evidence(given: Likelihood, decoy: Likelihood, text: str, hypothesis: str) -> Evidence:
+def decoder_evidence(
+    given: Likelihood, decoy: Likelihood, text: str, hypothesis: str, confidence: float = 1.0
+) -> Evidence:
     """For a model that writes token by token. The two texts are normalised.
 
     Such a model recovers after a wrong stretch, whose length its likelihood therefore hides. So
-    stretches are measured against its hypothesis.
+    stretches are measured against its hypothesis, and count for less if its `confidence` is low.
     """
     edits = Levenshtein.opcodes(text, hypothesis)
     surplus = [(e.src_end - e.src_start) - (e.dest_end - e.dest_start) for e in edits]
@@ -120,7 +123,9 @@ def decoder_evidence(given: Likelihood, decoy: Likelihood, text: str, hypothesis
     words, heard = text.split(), hypothesis.split()
     is_near = len(words) == len(heard) and 0 < 2 * Levenshtein.distance(words, heard) < len(words)
     fault = "wrong_word" if is_near else _fault(added, missing, *distances)
-    return Evidence(_loss(given), _loss(decoy), added, missing, _worst_word(given), fault)
+    trust = min(confidence / _TRUSTED_CONFIDENCE, 1.0)
+    stretches = trust * added, trust * missing
+    return Evidence(_loss(given), _loss(decoy), *stretches, _worst_word(given), fault)
 
 
 def _worst_word(found: Likelihood) -> float:

@@ -165,14 +165,19 @@ def _evidence(
     if model.alphabet:
         both = zip(clips.frames, texts, strict=True)
         return [ctc_evidence(frames, text, model.alphabet) for frames, text in both]
-    return [
-        *map(
-            decoder_evidence,
-            clips.likelihoods([*map(in_style_of, hypotheses, texts, languages)], languages),
-            clips.likelihoods([*map(decoy_of, texts)], languages),
-            *zip(*(_as_heard(*pair, rules) for pair in pairs), strict=True),
-        )
-    ]
+    styled = [*map(in_style_of, hypotheses, texts, languages)]
+    given = clips.likelihoods(styled, languages)
+    words = zip(*(_as_heard(*pair, rules) for pair in pairs), strict=True)
+    if not model.pads_to_window:
+        decoys = clips.likelihoods([*map(decoy_of, texts)], languages)
+        return [*map(decoder_evidence, given, decoys, *words)]
+    # Whisper knows the language well. So a fluent wrong text costs it far less than one spelt
+    # backwards, and where it cannot make a clip out, it writes a fluent guess.
+    silence = model.encode([np.zeros(model.sample_rate, np.float32)])
+    each = zip(styled, languages, strict=True)
+    decoys = [silence.likelihoods([text], [language])[0] for text, language in each]
+    confidences = [own.confidence for own in clips.likelihoods(hypotheses, languages)]
+    return [*map(decoder_evidence, given, decoys, *words, confidences)]
 
 
 def _disturbed(waveform: np.ndarray, sample_rate: int) -> np.ndarray:
