@@ -22,11 +22,11 @@ from speechmill.params.entry import ModelSettings
 def decode_base(
     entry: ModelSettings, sets: Mapping[str, Sequence[Utterance]], scratch: Path
 ) -> Iterator[dict[str, BaseModel]]:
-    """By test set; empty if nothing is pretrained. A base that cannot transcribe is no error.
+    """By test set; empty if no base is to be scored. One that cannot transcribe is no error.
 
     Its texts can be read until the block ends.
     """
-    if not entry.pretrained:
+    if not (entry.pretrained and entry.evaluate.base):
         yield {}
         return
     name = public_name(entry.pretrained)

@@ -53,6 +53,7 @@ class EvaluateSettings(Settings):
     batch_seconds: PositiveFloat = 200.0
     max_samples: PositiveInt | None = None
     slices: tuple[str, ...] = added(())  # Columns of the manifests, to score by.
+    base: bool = added(True)  # Score the pretrained model too.
 
     asr: str | None = None  # From here on, for text to speech alone.
     prompts: str | None = None

@@ -31,8 +31,9 @@ def examples(prepared):
 
 
 def small(pretrained, folder, *, stored=False, top_layers=0, **model):
-    model = {"layers": 2, "head": HEAD, "decoder": "greedy"} | model
-    keys = {"train": {"top_layers": top_layers}, "features": {"precompute": stored}}
+    model = {"layers": 2, "pool_after": None, "head": HEAD, "decoder": "greedy"} | model
+    model |= {"consistency_weight": 0.3}
+    keys = {"train": {"top_layers": top_layers, "dropout": 0.1}, "features": {"precompute": stored}}
     return make_recipe(pretrained, folder, preset="small", model=model, **keys)
 
 
@@ -109,11 +110,11 @@ def test_stored_layers_give_the_loss_of_the_whole_model(
     rows = zip(examples, *recipe.frozen_output(split, heard.tensors), strict=True)
     stored = recipe.collate([replace(e, audio=row[:n].numpy()) for e, row, n in rows], RNG)
     assert stored.counts == heard.counts
-    split(**stored.tensors)["ctc"].backward()
-    assert all((p.grad is not None) == p.requires_grad for p in split.parameters())
     loss = split.eval()(**stored.tensors)["ctc"].item()
     assert loss == pytest.approx(split(**heard.tensors)["ctc"].item(), rel=1e-6)
     assert loss == pytest.approx(expected["ctc"].item(), rel=1e-3)
+    split.train()(**stored.tensors)["ctc"].backward()
+    assert all((p.grad is not None) == p.requires_grad for p in split.parameters())
 
 
 @pytest.mark.parametrize("top_layers", [0, None])

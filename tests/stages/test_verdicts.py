@@ -240,6 +240,9 @@ def test_the_base_decodes_each_clip_once_and_status_shows_before_and_after(proje
     project.add_code("base/config.json", "").run_stages("inventory", "evaluate")
     assert "on 6 utterances." in capsys.readouterr().err
 
+    project.set("models.cohere.evaluate.base", False).run_stages("inventory", "evaluate")
+    assert not read(project, "metrics/cohere.json").get("base")
+
 
 def test_a_base_that_lacks_a_language_or_cannot_transcribe_is_no_error(project, capsys):
     for file in with_base(project).root.glob("base/*token*.json"):
