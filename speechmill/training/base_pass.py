@@ -104,7 +104,7 @@ class BasePass:
         """For each language, from a sample of its training clips."""
         file = self._folder / "survey.json"
         if self._exists(file):
-            return dict(self._world.gather(read_json(file) if self._world.leads else None)[0])
+            return self._world.gather(read_json(file) if self._world.leads else {})[0]
         survey = {}
         for number, code in enumerate(self._inputs.languages):
             places = evenly(np.flatnonzero(self._inputs.language == number), _SAMPLE)
