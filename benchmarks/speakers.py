@@ -43,22 +43,21 @@ def report(root: Path, export: Path, judge_folder: Path) -> None:
     def recorded(rows: list[Utterance]) -> list[np.ndarray]:
         return [reader.read(*row.clip) for row in rows]
 
-    def cer(rows: list[Utterance], waveforms: list[np.ndarray]) -> list[object]:
-        languages = [row.language for row in rows]
-        heard = judge.transcribe(waveforms, languages, sample_rate=RATE)
-        return [
-            len(rows),
-            f"{speechmill.score([r.transcript for r in rows], heard, languages).cer:.1%}",
-        ]
+    def heard(rows: list[Utterance], waveforms: list[np.ndarray]) -> list[str]:
+        return judge.transcribe(waveforms, [row.language for row in rows], sample_rate=RATE)
 
-    own = [row for row in test if row.speaker == names[0]]
-    table = [
-        ["All test recordings", *cer(test, recorded(test))],
-        [f"Their sentences, spoken as {names[0]}", *cer(sentences, spoken(sentences, names[0]))],
-        [f"The test recordings of {names[0]}", *cer(own, recorded(own))],
-        [f"Their sentences, spoken as {names[0]}", *cer(own, spoken(own, names[0]))],
-    ]
-    print_table(["", "Clips", "CER"], table)
+    real = dict(zip(test, heard(test, recorded(test)), strict=True))
+    said = heard(sentences, spoken(sentences, names[0]))
+    made = dict(zip((row.transcript for row in sentences), said, strict=True))
+    own, table = [row for row in test if row.speaker == names[0]], []
+    for title, rows in (("All", test), (f"Those that {names[0]} recorded", own)):
+        texts, languages = [row.transcript for row in rows], [row.language for row in rows]
+        ours, theirs = (
+            speechmill.score(texts, found, languages).cer
+            for found in ([made[text] for text in texts], [real[row] for row in rows])
+        )
+        table.append([title, len(rows), f"{ours:.1%}", f"{theirs:.1%}", f"{ours / theirs:.2f}"])
+    print_table(["Test clips", "Count", f"CER as {names[0]}", "CER recorded", "Ratio"], table)
 
     def embedded(waveforms: list[np.ndarray]) -> np.ndarray:
         return np.stack([embed_voice(waveform, RATE) for waveform in waveforms])
