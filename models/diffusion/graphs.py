@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .alignment import PARTS
-from .model import EDGES, AlignedFlow, Frames, with_edges
+from .model import AlignedFlow, Frames, with_edges
 from .sound import Sound
 from .source_filter import SourceFilter
 from .vocos import Vocos
@@ -33,8 +33,8 @@ class _Text(nn.Module):
         """Each part's state, and its length in frames."""
         most = torch.full_like(symbols, _LONGEST_SYMBOL_S, dtype=torch.float32)
         most = F.pad(most, (1, 1), value=_EDGE_S) * self._frame_rate / PARTS
-        least = F.pad(self.flow.is_sound[symbols + EDGES].float(), (1, 1), value=1)
         symbols = with_edges(symbols)
+        least = self.flow.is_sound[symbols].float()
         words = () if tokens is None else (tokens[None], _length(tokens))
         text = self.flow.read(symbols[None], _length(symbols), language, speaker, *words)
         lengths = (text.log_durations.exp() - 1).view(-1, PARTS)
