@@ -96,6 +96,8 @@ class FlowVoice:
             )
         if text:
             symbols = self.front_end.encode(text, language)
+            if not any(self.front_end.is_sound[symbol] for symbol in symbols):
+                return np.zeros(self.shape.hop, np.float32)  # It has learnt none of these sounds.
         else:  # Random symbols set the rhythm and the pitch, and the flow is not shown them.
             draws = torch_noise((self.shape.typical_symbols, len(self.front_end.symbols)))
             symbols, sampling = draws.argmax(1).tolist(), replace(sampling, guidance=_WITHHELD)
