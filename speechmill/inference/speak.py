@@ -24,7 +24,7 @@ from speechmill.evaluation.transcriber import require_languages
 from speechmill.modeling.opening import open_model
 from speechmill.text.front_end import FrontEnd
 from speechmill.text.passages import Cutter, Passage
-from speechmill.text.spoken import PHONEMES, respell, write_out
+from speechmill.text.spoken import PHONEMES, check_pronunciations, respell, write_out
 
 if TYPE_CHECKING:
     from speechmill.modeling.synthesis import TextCoverage
@@ -91,6 +91,7 @@ def speak_in_parts(
     require_languages([language], known.learnt if known else speaker.languages, folder)
     sampling = _choose_sampling(speaker, sampling, has_voice=bool(voice))
     reference = Voice(_read_voice(voice, speaker.sample_rate), voice_text) if voice else None
+    check_pronunciations(pronunciations or {}, "A pronunciation")
     paragraphs = re.split(r"\n\s*\n", text)
     text = respell("\n\n".join(map(sayable, paragraphs)), pronunciations or {})
     front_end: FrontEnd | None = getattr(speaker, "front_end", None)

@@ -10,6 +10,7 @@ import numpy as np
 
 CMUDICT = Path(__file__).parent / "cmudict" / "words.tsv.gz"
 VOWELS = ("AA", "AE", "AH", "AO", "AW", "AY", "EH", "ER", "EY", "IH", "IY", "OW", "OY", "UH", "UW")
+CONSONANTS = (*"BDFGKLMNPRSTVWYZ", "CH", "DH", "HH", "JH", "NG", "SH", "TH", "ZH")
 
 # What each letter may sound like, if it is not silent. "@" is any vowel.
 _TABLE = """

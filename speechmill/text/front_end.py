@@ -16,7 +16,7 @@ from speechmill.base.files import read_json, write_json
 from speechmill.text.english import CMUDICT, VOWELS, Dictionary
 from speechmill.text.languages import Languages
 from speechmill.text.normalize import normalize
-from speechmill.text.spoken import PHONEMES, respell, write_out
+from speechmill.text.spoken import PHONEMES, check_pronunciations, respell, write_out
 
 _SETTINGS, _WORDS = "front_end.json", "front_end_words.tsv.gz"
 _MARKS = {
@@ -67,6 +67,7 @@ class FrontEnd:
         pronunciations: Mapping[str, str] | None = None,
     ) -> Self:
         """`texts` are by language. Without `phonemes`, English too is read by its characters."""
+        check_pronunciations(pronunciations or {}, "model.pronunciations")
         words = CMUDICT if phonemes and texts.get("en") else None
         reader, heard = cls([], pronunciations or {}, words), Counter(" ")
         for language, sentences in texts.items():

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rapidfuzz.distance import Levenshtein
 
+from speechmill.base.errors import UserError
 from speechmill.text.english import Dictionary
 from speechmill.text.front_end import FrontEnd
 from speechmill.text.spoken import write_out
@@ -75,6 +76,12 @@ def test_what_training_lacked_gets_a_stand_in_or_is_named(front_end):
     said = [front_end.symbols[at] for at in front_end.encode("{AA0 K AA ZH}?", "en")]
     assert said == ["AA1", "K", "AA1", "."]
     assert front_end.missing("{AA0 K AA ZH}?", "en") == ["ZH"]
+
+
+@pytest.mark.parametrize("said", ["{s iy1}", "{S IY1", "{S EE1}", "{S,IY1}", "{SIY1}", "{}"])
+def test_a_slip_in_a_pronunciation_is_named(said):
+    with pytest.raises(UserError, match=r"model\.pronunciations: .* for 'sea', is not ARPAbet"):
+        FrontEnd.fit(TEXTS, pronunciations={"sea": said})
 
 
 @pytest.mark.parametrize("phonemes", [True, False])
