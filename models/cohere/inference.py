@@ -12,10 +12,11 @@ from tokenizers import Tokenizer
 from transformers import CohereAsrProcessor
 
 from speechmill.evaluation.transcriber import EncodedClips, EncodingTranscriber, Likelihood
-from speechmill.modeling.generation import decode_texts, generate_tokens
+from speechmill.modeling.generation import bias_for, decode_texts, generate_tokens
 from speechmill.modeling.pretrained import read_pretrained
 from speechmill.modeling.teacher_forcing import AudioAttention, ForcedDecoder
 from speechmill.recipe import require_languages
+from speechmill.text.terms import Terms
 from speechmill.text.tokenizers import control_id
 
 from .layouts import load_model, trained_languages
@@ -32,11 +33,13 @@ def generate(
     encoded: Any,
     prompts: torch.Tensor,
     beams: int = 1,
+    terms: Terms = (),
 ) -> list[str]:
     rows = generate_tokens(
         asr,
         encoded.attention_mask.sum(1) / _frames_per_second(asr),
         beams=beams,
+        bias=bias_for(asr, tokenizer, terms),
         room=asr.config.max_position_embeddings - prompts.shape[1],
         encoder_outputs=copy(encoded),  # Beam search repeats its rows in place.
         decoder_input_ids=prompts,
@@ -45,6 +48,8 @@ def generate(
 
 
 class CohereTranscriber(EncodingTranscriber):
+    takes_terms = True
+
     def __init__(self, folder: Path, device: torch.device) -> None:
         self._folder = folder
         self._asr = load_model(folder).to(device).eval()
@@ -78,10 +83,10 @@ class _Clips(EncodedClips):
     encoded: Any
 
     @torch.inference_mode()
-    def transcribe(self, languages: Sequence[str], beams: int = 1) -> list[str]:
+    def transcribe(self, languages: Sequence[str], beams: int = 1, terms: Terms = ()) -> list[str]:
         asr = self.model._asr
         prompts = torch.tensor(self._prompts(languages), device=asr.device)
-        return generate(asr, self.model._tokenizer, self.encoded, prompts, beams)
+        return generate(asr, self.model._tokenizer, self.encoded, prompts, beams, terms)
 
     def likelihoods(
         self, texts: Sequence[str], languages: Sequence[str], *, timed: bool = False

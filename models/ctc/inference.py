@@ -14,6 +14,7 @@ from speechmill.evaluation.transcriber import CtcTranscriber
 from speechmill.modeling.collation import pad_rows
 from speechmill.recipe import require_languages
 from speechmill.runtimes.ctc_decoding import BLANK, TextDecoder, read_decoding
+from speechmill.text.terms import Terms
 
 from .encoders import open_encoder
 from .vocabulary import stock_tokens
@@ -27,6 +28,8 @@ def log_probabilities(logits: Tensor, frames: Tensor) -> list[np.ndarray]:
 
 
 class CTCTranscriber(CtcTranscriber):
+    takes_terms = True
+
     def __init__(self, folder: Path, device: torch.device) -> None:
         self._folder, self._encoder = folder, open_encoder(folder, str(folder))
         if not (folder / "vocab.json").exists() or (folder / "merges.txt").exists():
@@ -55,9 +58,13 @@ class CTCTranscriber(CtcTranscriber):
         return log_probabilities(logits, self._encoder.frames(lengths))
 
     def decode_frames(
-        self, clips: Sequence[np.ndarray], languages: Sequence[str], beams: int = 1
+        self,
+        clips: Sequence[np.ndarray],
+        languages: Sequence[str],
+        beams: int = 1,
+        terms: Terms = (),
     ) -> list[str]:
         if self.languages is not None:
             require_languages(languages, self.languages, self._folder)
         search = replace(self.search, beams=max(beams, self.search.beams))
-        return [self.decode(frames, search) for frames in clips]
+        return [self.decode(frames, search, terms) for frames in clips]

@@ -13,9 +13,10 @@ from transformers import Qwen2Tokenizer, Qwen3ASRFeatureExtractor
 
 from speechmill.base.files import read_json
 from speechmill.evaluation.transcriber import EncodedClips, EncodingTranscriber, Likelihood
-from speechmill.modeling.generation import decode_texts, generate_tokens
+from speechmill.modeling.generation import bias_for, decode_texts, generate_tokens
 from speechmill.modeling.teacher_forcing import AudioAttention, ForcedDecoder
 from speechmill.recipe import require_languages
+from speechmill.text.terms import Terms
 
 from .layouts import load_model, read_config
 from .model import (
@@ -33,7 +34,13 @@ from .prompt import Prompt, Wording
 
 
 def generate(
-    asr: Any, tokenizer: Tokenizer, embedded: Tensor, given: Tensor, frames: Tensor, beams: int
+    asr: Any,
+    tokenizer: Tokenizer,
+    embedded: Tensor,
+    given: Tensor,
+    frames: Tensor,
+    beams: int,
+    terms: Terms = (),
 ) -> list[str]:
     """Goes on from the first `given` tokens of each row of `embedded`."""
     # Rows must end together, so their padding moves to the left.
@@ -43,6 +50,7 @@ def generate(
         asr,
         frames / FRAMES_PER_SECOND,
         beams=beams,
+        bias=bias_for(asr, tokenizer, terms),
         room=asr.config.text_config.max_position_embeddings - longest,
         inputs_embeds=embedded.take_along_dim(source.clamp(min=0)[..., None], dim=1),
         attention_mask=(source >= 0).long(),
@@ -52,6 +60,7 @@ def generate(
 
 class QwenTranscriber(EncodingTranscriber):
     window_s = 30.0  # The default limit of a training clip.
+    takes_terms = True
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         self._folder = folder
@@ -83,11 +92,11 @@ class _Clips(EncodedClips):
     durations_s: list[float]  # A very short clip has more frames than that.
 
     @torch.inference_mode()
-    def transcribe(self, languages: Sequence[str], beams: int = 1) -> list[str]:
+    def transcribe(self, languages: Sequence[str], beams: int = 1, terms: Terms = ()) -> list[str]:
         rows = [self.frames.new_tensor(prompt) for prompt in self._prompts(languages)]
         embedded = self._embed(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True))
         given, model = self.frames.new_tensor([len(row) for row in rows]), self.model
-        return generate(model._asr, model._tokenizer, embedded, given, self.frames, beams)
+        return generate(model._asr, model._tokenizer, embedded, given, self.frames, beams, terms)
 
     def likelihoods(
         self, texts: Sequence[str], languages: Sequence[str], *, timed: bool = False

@@ -17,11 +17,12 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from speechmill.evaluation.transcriber import EncodedClips, EncodingTranscriber, Likelihood
 from speechmill.modeling import exports
-from speechmill.modeling.generation import decode_texts, generate_tokens
+from speechmill.modeling.generation import bias_for, decode_texts, generate_tokens
 from speechmill.modeling.losses import causal_mask
 from speechmill.modeling.teacher_forcing import AudioAttention, ForcedDecoder
 from speechmill.modeling.weights import load_weights
 from speechmill.recipe import require_languages
+from speechmill.text.terms import Terms
 
 from .model import FRAMES_PER_SECOND, POSITIONS_PER_SECOND, fill_window, log_mel
 from .prompt import prompts_by_language
@@ -31,12 +32,19 @@ _TIMESTAMP = re.compile(r" ?<\|\d+\.\d+\|>")  # A model may write one, though to
 
 
 def generate(
-    asr: Any, tokenizer: Tokenizer, encoded: Any, frames: Tensor, prompts: Tensor, beams: int = 1
+    asr: Any,
+    tokenizer: Tokenizer,
+    encoded: Any,
+    frames: Tensor,
+    prompts: Tensor,
+    beams: int = 1,
+    terms: Terms = (),
 ) -> list[str]:
     rows = generate_tokens(
         asr,
         frames / FRAMES_PER_SECOND,
         beams=beams,
+        bias=bias_for(asr, tokenizer, terms),
         room=asr.config.max_target_positions - prompts.shape[1],
         encoder_outputs=copy(encoded),  # Beam search repeats its rows in place.
         attention_mask=frames.new_ones(len(frames), 1),  # Unused, but transformers warns without.
@@ -75,7 +83,7 @@ def _run(asr: Any, encoded: Any, inputs: Tensor) -> Tensor:
 
 
 class WhisperTranscriber(EncodingTranscriber):
-    pads_to_window = True
+    pads_to_window = takes_terms = True
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         self._folder = folder
@@ -107,9 +115,11 @@ class _Clips(EncodedClips):
     frames: Tensor
 
     @torch.inference_mode()
-    def transcribe(self, languages: Sequence[str], beams: int = 1) -> list[str]:
+    def transcribe(self, languages: Sequence[str], beams: int = 1, terms: Terms = ()) -> list[str]:
         model, prompts = self.model, self.frames.new_tensor(self._prompts(languages))
-        return generate(model._asr, model._tokenizer, self.encoded, self.frames, prompts, beams)
+        return generate(
+            model._asr, model._tokenizer, self.encoded, self.frames, prompts, beams, terms
+        )
 
     def likelihoods(
         self, texts: Sequence[str], languages: Sequence[str], *, timed: bool = False

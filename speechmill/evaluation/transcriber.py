@@ -16,7 +16,8 @@ class Transcriber(Protocol):
 
     - `languages`, the codes that it takes;
     - `pads_to_window`, if a short clip costs it as much as a long one;
-    - `hears_any_sound`, if it reads what a speech detector passes over, such as song or whistling.
+    - `hears_any_sound`, if it reads what a speech detector passes over, such as song or whistling;
+    - `takes_terms`, if its clips' `transcribe`, or its `decode_frames`, takes `terms` to favour.
 
     An `EncodingTranscriber` or a `CtcTranscriber` gives likelihoods, confidence and word times too.
     """

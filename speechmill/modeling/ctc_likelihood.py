@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from speechmill.evaluation.transcriber import CtcTranscriber, EncodedClips, Likelihood, words_of
 from speechmill.runtimes.parakeet.pieces import WORD_START
 from speechmill.text.normalize import normalize
+from speechmill.text.terms import Terms
 
 SPACE = "|"
 _NEVER = -1e30
@@ -96,8 +97,9 @@ class CtcClips(EncodedClips):
     alphabet: Alphabet
     frames: Sequence[np.ndarray]
 
-    def transcribe(self, languages: Sequence[str], beams: int = 1) -> list[str]:
-        return self.network.decode_frames(self.frames, languages, beams)
+    def transcribe(self, languages: Sequence[str], beams: int = 1, terms: Terms = ()) -> list[str]:
+        more: dict[str, Any] = {"terms": terms} if terms else {}
+        return self.network.decode_frames(self.frames, languages, beams, **more)
 
     def likelihoods(
         self, texts: Sequence[str], languages: Sequence[str], *, timed: bool = False

@@ -1,15 +1,27 @@
 """transformers' greedy and beam search, with each clip's length bounded by its own duration."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 from torch import Tensor
-from transformers import GenerationMixin, StoppingCriteria, StoppingCriteriaList
+from transformers import (
+    GenerationMixin,
+    LogitsProcessor,
+    LogitsProcessorList,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from speechmill.runtimes.bias import END, START, Bias, Strength, token_text
+from speechmill.text.terms import Terms
 
 # Ends a repetition loop. Spelt in bytes, fast Indic speech comes to about 45 tokens a second.
 _MOST_TOKENS_PER_SECOND = 50
 _SPARE_TOKENS = 8
+STRENGTH = Strength(per_letter=2.0, most=12.0, beams=4, candidates=64)
 
 
 class _RowLimits(StoppingCriteria):
@@ -23,8 +35,45 @@ class _RowLimits(StoppingCriteria):
         return self._lengths.repeat_interleave(candidates) <= input_ids.shape[1]
 
 
+class _Biased(LogitsProcessor):
+    def __init__(self, bias: Bias, start: int) -> None:
+        self._bias, self._start = bias, start
+        self._states: dict[tuple[int, ...], bytes] = {}  # Of the last step's rows.
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        step, before = self._bias.step, self._states
+        rows = [*map(tuple, input_ids[:, self._start :].tolist())]
+        self._states = {r: step(before[r[:-1]], r[-1])[0] if r else START for r in rows}
+        best, tokens = scores.topk(min(self._bias.strength.candidates, scores.shape[1]))
+        pairs = zip(map(self._states.get, rows), tokens.tolist(), strict=True)
+        gains = [[step(state, token)[1] for token in row] for state, row in pairs]
+        return torch.full_like(scores, -torch.inf).scatter(1, tokens, best + best.new_tensor(gains))
+
+
+def bias_for(model: Any, tokenizer: Tokenizer, terms: Terms) -> Bias | None:
+    ends = torch.tensor(model.generation_config.eos_token_id).ravel().tolist()
+    return _bias(terms, tokenizer, (*ends,), STRENGTH) if terms else None
+
+
+@lru_cache(8)
+def _bias(terms: Terms, tokenizer: Tokenizer, ends: tuple[int, ...], strength: Strength) -> Bias:
+    return Bias(terms, _token_texts(tokenizer, ends), strength)
+
+
+@lru_cache(2)
+def _token_texts(tokenizer: Tokenizer, ends: tuple[int, ...]) -> list[bytes]:
+    byte_of = {char: byte for byte, char in bytes_to_unicode().items()}
+    is_byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
+    added, ids = tokenizer.get_added_tokens_decoder(), tokenizer.get_vocab()
+    texts = [b""] * (max(ids.values()) + 1)
+    for name, number in ids.items():
+        is_bytes = is_byte_level and number not in added
+        texts[number] = token_text(bytes(map(byte_of.__getitem__, name)) if is_bytes else name)
+    return [END if number in ends else text for number, text in enumerate(texts)]
+
+
 def generate_tokens(
-    model: Any, seconds: Tensor, *, beams: int, room: int, **inputs: Any
+    model: Any, seconds: Tensor, *, beams: int, room: int, bias: Bias | None = None, **inputs: Any
 ) -> list[list[int]]:
     """Each row's new tokens, at most `room`, without the end token.
 
@@ -39,7 +88,8 @@ def generate_tokens(
         max_new_tokens=int(limits.max()),
         max_length=None,
         stopping_criteria=StoppingCriteriaList([_RowLimits(limits + start)]),
-        num_beams=beams,
+        logits_processor=LogitsProcessorList([_Biased(bias, start)] if bias else []),
+        num_beams=max(beams, bias.strength.beams) if bias else beams,
         do_sample=False,
         synced_gpus=False,  # Under FSDP it would wait for ranks that have other batches, or none.
     )

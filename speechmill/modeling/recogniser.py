@@ -31,6 +31,7 @@ from speechmill.modeling import coverage
 from speechmill.modeling.ctc_likelihood import Alphabet, CtcClips
 from speechmill.modeling.language_detection import detect_languages
 from speechmill.modeling.segments import Segment, Transcript, timed_words
+from speechmill.text.terms import Terms, joined
 from speechmill.text.units import with_breaks
 
 if TYPE_CHECKING:
@@ -70,6 +71,16 @@ class Recogniser:
     longest_s: float = math.inf  # Of a segment, if it is to be shorter than the window.
     # The network's own text for all the audio: nothing is left out, and nothing is decoded again.
     keeps_silence: bool = False
+    terms: Terms = ()  # For the search to favour. `with_terms` sets them.
+
+    def with_terms(self, terms: Terms) -> "Recogniser":
+        """With these as well as its own."""
+        if terms and not getattr(self.network, "takes_terms", False):
+            raise UserError(
+                f"{self.name} cannot favour terms. whisper, ctc, parakeet, cohere and qwen models "
+                "can, but not in CTranslate2. See docs/how-to/terms.md."
+            )
+        return replace(self, terms=joined(self.terms, terms))
 
     @property
     def sample_rate(self) -> int:
@@ -243,7 +254,7 @@ class Recogniser:
         candidates = self.candidates or self.languages
         codes = [code or (candidates[0] if len(candidates) == 1 else "") for code in given]
         needs_times = self.detail != "text" or any(map(self._may_retry, pieces))
-        needs_more = needs_times or not all(codes)
+        needs_more = needs_times or self.terms or not all(codes)
         clips = self.encode(waveforms) if needs_more and self.gives_likelihoods else None
         if not all(codes):
             if not clips:
@@ -251,7 +262,8 @@ class Recogniser:
             detected = detect_languages(clips, len(codes), candidates)
             codes = [code or found for code, found in zip(codes, detected, strict=True)]
         if clips:
-            written = clips.transcribe(codes, self.beams)
+            more: dict[str, Any] = {"terms": self.terms} if self.terms else {}
+            written = clips.transcribe(codes, self.beams, **more)
         else:
             written = self.network.transcribe(waveforms, codes, self.beams)
         written = [" ".join(text.split()) for text in written]

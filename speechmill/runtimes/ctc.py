@@ -11,11 +11,14 @@ from speechmill.base.errors import UserError
 from speechmill.evaluation.transcriber import CtcTranscriber
 from speechmill.runtimes.converted import Converted, open_session, read_tokens
 from speechmill.runtimes.ctc_decoding import BLANK, SPACE, Search, TextDecoder
+from speechmill.text.terms import Terms
 
 _FEWEST_SAMPLES = 400
 
 
 class OnnxCTC(CtcTranscriber):
+    takes_terms = True
+
     def __init__(self, folder: Path, about: Converted, gpu: int | None) -> None:
         self._folder, self._about = folder, about
         self._session = open_session(folder / "model.onnx", gpu)
@@ -38,8 +41,12 @@ class OnnxCTC(CtcTranscriber):
         return [self._session.run(None, clip)[0][0] for clip in inputs]
 
     def decode_frames(
-        self, clips: Sequence[np.ndarray], languages: Sequence[str], beams: int = 1
+        self,
+        clips: Sequence[np.ndarray],
+        languages: Sequence[str],
+        beams: int = 1,
+        terms: Terms = (),
     ) -> list[str]:
         self._about.names_of(languages, self._folder)
         search = replace(self._search, beams=max(beams, self._search.beams))
-        return [self._decode(frames, search) for frames in clips]
+        return [self._decode(frames, search, terms) for frames in clips]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ import numpy as np
 
 from speechmill.base.errors import UserError
 from speechmill.base.files import read_json, write_json
+from speechmill.runtimes import ctc_search
+from speechmill.runtimes.bias import bias_of
+from speechmill.text.terms import Terms
 
 DECODING, ARPA = "decoding.json", "language_model.arpa.gz"
 _PLAIN_ARPA = "language_model.arpa"  # In exports of earlier releases.
@@ -66,31 +70,40 @@ def import_flashlight() -> tuple[Any, Any, Any]:
 
 class TextDecoder:
     def __init__(self, folder: Path, tokens: Sequence[str]) -> None:
-        self._file, self._tokens = language_model_in(folder), tokens
+        self._file, self._tokens = language_model_in(folder), (*tokens,)
         self._blank = tokens.index(BLANK)
-        self._language_model: Any = None
 
-    def __call__(self, log_probabilities: np.ndarray, search: Search) -> str:
+    def __call__(self, log_probabilities: np.ndarray, search: Search, terms: Terms = ()) -> str:
         """Of one clip's [frames, vocabulary]."""
-        if search.weight:
-            path = self._search(log_probabilities, search)
+        if terms:
+            bias = bias_of(terms, self._tokens, ctc_search.STRENGTH)
+            weight, scores = search.weight, self._scores(log_probabilities, search)
+            language = ctc_search.LanguageModel(self._language_model, weight) if weight else None
+            ids = ctc_search.search_terms(scores, self._blank, search.beams, bias, language)
+        elif search.weight:
+            ids = [number for number, _ in groupby(self._search(log_probabilities, search))]
         else:
-            path = log_probabilities.argmax(1).tolist()
-        tokens = (self._tokens[number] for number, _ in groupby(path))
+            ids = [number for number, _ in groupby(log_probabilities.argmax(1).tolist())]
+        tokens = (self._tokens[number] for number in ids)
         text = "".join(token for token in tokens if token not in (BLANK, UNKNOWN))
         return " ".join(text.replace(SPACE, " ").split())
 
+    @cached_property
+    def _language_model(self) -> Any:
+        _, dictionary, kenlm = import_flashlight()
+        return kenlm.KenLM(str(self._file), dictionary.Dictionary(list(self._tokens)))
+
+    def _scores(self, log_probabilities: np.ndarray, search: Search) -> np.ndarray:
+        """flashlight reads raw memory, and finds no path through a NaN."""
+        scores = np.nan_to_num(np.array(log_probabilities, np.float32, order="C"), neginf=-1e4)
+        scores[:, self._blank] -= search.blank_penalty if search.weight else 0.0
+        return scores
+
     def _search(self, log_probabilities: np.ndarray, search: Search) -> list[int]:
-        decoder, dictionary, kenlm = import_flashlight()
-        if self._language_model is None:
-            words = dictionary.Dictionary(list(self._tokens))
-            self._language_model = kenlm.KenLM(str(self._file), words)
+        decoder, scores = import_flashlight()[0], self._scores(log_probabilities, search)
         options = decoder.LexiconFreeDecoderOptions(
             **search.flashlight_options(len(self._tokens)), criterion_type=decoder.CriterionType.CTC
         )
-        # The library reads raw memory, and finds no path through a NaN.
-        scores = np.nan_to_num(np.array(log_probabilities, np.float32, order="C"), neginf=-1e4)
-        scores[:, self._blank] -= search.blank_penalty
         found = decoder.LexiconFreeDecoder(
             options, self._language_model, self._tokens.index(SPACE), self._blank, []
         ).decode(scores.ctypes.data, *scores.shape)

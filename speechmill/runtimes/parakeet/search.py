@@ -8,7 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from speechmill.runtimes.bias import START, Bias, Strength
 from speechmill.runtimes.parakeet.heads import Heads
+
+STRENGTH = Strength(per_letter=2.0, most=12.0, beams=4, candidates=32)
+_Token = tuple[float, int, bytes]  # Its score, its id, and the `match` that it leads to.
 
 
 @dataclass
@@ -21,13 +25,19 @@ class Hypothesis:
     frames: tuple[int, ...] = ()  # Where each token was written.
     stops: tuple[int, ...] = ()  # Where each led.
     frame: int = 0  # The next to be read.
+    match: bytes = START  # Its state in the `Bias`.
 
 
 def search(
-    heads: Heads, clips: Sequence[np.ndarray], beams: int, foreign: np.ndarray
+    heads: Heads,
+    clips: Sequence[np.ndarray],
+    beams: int,
+    foreign: np.ndarray,
+    bias: Bias | None = None,
 ) -> list[Hypothesis]:
     """The best for each clip of [frames, width]. It writes none of the `foreign` tokens."""
     (predicted,), (state,) = heads.start(1)
+    beams = max(beams, bias.strength.beams) if bias else beams
     kept = [[Hypothesis(predicted, state)] for _ in clips]
     while going := [(at, h) for at, c in enumerate(clips) for h in kept[at] if h.frame < len(c)]:
         _predict(heads, [one for _, one in going if one.is_stale])
@@ -36,7 +46,11 @@ def search(
         without_foreign(tokens, foreign, heads.blank)
         found = [[h for h in kept[at] if h.frame >= len(clip)] for at, clip in enumerate(clips)]
         for row, (at, one) in enumerate(going):
-            found[at] += _extensions(heads, one, tokens[row], leaps[row], beams, len(clips[at]))
+            chosen = _next_tokens(one, tokens[row], beams, heads.blank, bias)
+            for longer in _extensions(heads, one, chosen, leaps[row], beams, len(clips[at])):
+                if bias and longer.frame == len(clips[at]):
+                    longer.score += bias.finish(longer.match)
+                found[at].append(longer)
         kept = [_best(candidates, beams) for candidates in found]
     # By the score for each token, as in NeMo, since every token lowers the sum.
     return [max(beam, key=lambda one: one.score / (len(one.tokens) + 1)) for beam in kept]
@@ -65,19 +79,30 @@ def _predict(heads: Heads, stale: Sequence[Hypothesis]) -> None:
         one.predicted, one.state, one.is_stale = predicted, state, False
 
 
+def _next_tokens(
+    one: Hypothesis, scores: np.ndarray, beams: int, blank: int, bias: Bias | None
+) -> list[_Token]:
+    found = []
+    for token in _highest(scores, max(beams, bias.strength.candidates) if bias else beams):
+        match, gain = bias.step(one.match, token) if bias and token != blank else (one.match, 0.0)
+        found.append((float(scores[token]) + gain, token, match))
+    return sorted(found, reverse=True)[:beams]
+
+
 def _extensions(
-    heads: Heads, one: Hypothesis, tokens: np.ndarray, leaps: np.ndarray, beams: int, end: int
+    heads: Heads, one: Hypothesis, tokens: Sequence[_Token], leaps: np.ndarray, beams: int, end: int
 ) -> Iterator[Hypothesis]:
+    kinds = _highest(leaps, beams)
     is_crowded = one.frames[-heads.most_per_frame :].count(one.frame) + 1 >= heads.most_per_frame
-    for token in _highest(tokens, beams):
-        for kind in _highest(leaps, beams):
+    for score, token, match in tokens:
+        for kind in kinds:
             frame = min(one.frame + max(heads.leaps[kind], token == heads.blank or is_crowded), end)
-            longer = replace(one, score=one.score + float(tokens[token] + leaps[kind]), frame=frame)
+            longer = replace(one, score=one.score + score + float(leaps[kind]), frame=frame)
             if token != heads.blank:
                 longer.tokens += (token,)
                 longer.frames += (one.frame,)
                 longer.stops += (frame,)
-                longer.is_stale = True
+                longer.match, longer.is_stale = match, True
             yield longer
 
 

@@ -16,11 +16,14 @@ from speechmill.evaluation.transcriber import (
     require_languages,
     words_of,
 )
+from speechmill.runtimes import ctc_search
+from speechmill.runtimes.bias import bias_of
 from speechmill.runtimes.memory import explaining_memory
 from speechmill.runtimes.parakeet.heads import Heads
 from speechmill.runtimes.parakeet.lattice import Paths, predictions, sum_paths
 from speechmill.runtimes.parakeet.pieces import Pieces
-from speechmill.runtimes.parakeet.search import Hypothesis, search, without_foreign
+from speechmill.runtimes.parakeet.search import STRENGTH, Hypothesis, search, without_foreign
+from speechmill.text.terms import Terms
 
 WINDOW_S = 30.0
 
@@ -52,7 +55,7 @@ class Parts:
 
 
 class Transducer(EncodingTranscriber):
-    window_s = WINDOW_S
+    window_s, takes_terms = WINDOW_S, True
 
     def __init__(self, parts: Parts, heads: Callable[[str], Heads]) -> None:
         """`heads` gives those of a language."""
@@ -67,10 +70,11 @@ class Transducer(EncodingTranscriber):
 class _Clips(EncodedClips):
     model: Transducer
     encoded: list[np.ndarray]
-    _searched: dict[tuple[int, str, int], Hypothesis] = field(default_factory=dict)
+    _searched: dict[tuple[int, str, int, Terms], Hypothesis] = field(default_factory=dict)
 
-    def transcribe(self, languages: Sequence[str], beams: int = 1) -> list[str]:
-        return [self.model.parts.pieces.text(one.tokens) for one in self._search(languages, beams)]
+    def transcribe(self, languages: Sequence[str], beams: int = 1, terms: Terms = ()) -> list[str]:
+        found = self._search(languages, beams, terms)
+        return [self.model.parts.pieces.text(one.tokens) for one in found]
 
     def likelihoods(
         self, texts: Sequence[str], languages: Sequence[str], *, timed: bool = False
@@ -96,7 +100,7 @@ class _Clips(EncodedClips):
     def word_times(self, texts: Sequence[str], languages: Sequence[str]) -> list[Sequence[Word]]:
         """Those of a text that a search has just written cost nothing, and have no scores."""
         pieces, found = self.model.parts.pieces, {}
-        for (at, _, _), one in self._searched.items():
+        for (at, *_), one in self._searched.items():
             words = pieces.words(one.tokens)
             if [*map(pieces.text, words)] == texts[at].split():
                 starts, nothing = np.array(one.frames), np.zeros(len(one.tokens))
@@ -110,13 +114,14 @@ class _Clips(EncodedClips):
     def _alone(self, at: int) -> "_Clips":
         return _Clips(self.model, self.encoded[at : at + 1])
 
-    def _search(self, languages: Sequence[str], beams: int) -> list[Hypothesis]:
-        keys = [(at, language, beams) for at, language in enumerate(languages)]
+    def _search(self, languages: Sequence[str], beams: int, terms: Terms = ()) -> list[Hypothesis]:
+        bias = bias_of(terms, (*self.model.parts.pieces.names,), STRENGTH) if terms else None
+        keys = [(at, language, beams, terms) for at, language in enumerate(languages)]
         for language in dict.fromkeys(languages):
             foreign = self.model.parts.foreign(language)
             if new := [key for key in keys if key[1] == language and key not in self._searched]:
-                clips = [self.encoded[at] for at, _, _ in new]
-                found = search(self.model.heads(language), clips, beams, foreign)
+                clips = [self.encoded[at] for at, *_ in new]
+                found = search(self.model.heads(language), clips, beams, foreign, bias)
                 self._searched.update(zip(new, found, strict=True))
         return [self._searched[key] for key in keys]
 
@@ -132,9 +137,9 @@ class _Clips(EncodedClips):
 
 
 class CtcParakeet(CtcTranscriber):
-    """Its `parts.encoder` gives log-probabilities. With no language model, beams change nothing."""
+    """Its `parts.encoder` gives log-probabilities. Without terms, beams change nothing."""
 
-    window_s = WINDOW_S
+    window_s, takes_terms = WINDOW_S, True
 
     def __init__(self, parts: Parts, blank: int) -> None:
         self.parts, self.blank, self.vocabulary = parts, blank, parts.pieces.names
@@ -145,11 +150,19 @@ class CtcParakeet(CtcTranscriber):
         return self.parts.encode(waveforms)
 
     def decode_frames(
-        self, clips: Sequence[np.ndarray], languages: Sequence[str], beams: int = 1
+        self,
+        clips: Sequence[np.ndarray],
+        languages: Sequence[str],
+        beams: int = 1,
+        terms: Terms = (),
     ) -> list[str]:
         texts = []
         for clip, language in zip(clips, languages, strict=True):
             without_foreign(scores := clip.copy(), self.parts.foreign(language), self.blank)
-            ids = [number for number, _ in groupby(scores.argmax(1).tolist())]
+            if terms:
+                bias = bias_of(terms, (*self.vocabulary,), ctc_search.STRENGTH)
+                ids = ctc_search.search_terms(scores, self.blank, beams, bias)
+            else:
+                ids = [number for number, _ in groupby(scores.argmax(1).tolist())]
             texts.append(self.parts.pieces.text([n for n in ids if n != self.blank]))
         return texts
