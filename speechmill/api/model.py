@@ -16,6 +16,7 @@ from speechmill.audio.reader import AudioError
 from speechmill.base.errors import UserError
 from speechmill.inference.blocks import read_blocks
 from speechmill.modeling.opening import StoredModel, open_model
+from speechmill.text.terms import Terms, checked_terms, read_terms
 
 File = str | os.PathLike[str]
 Audio = File | np.ndarray
@@ -55,6 +56,7 @@ class Model:
         *,
         sample_rate: int | None = None,
         beams: int = 1,
+        terms: Iterable[str] | os.PathLike[str] = (),
         batch_seconds: float = 50,
     ) -> str: ...
 
@@ -66,6 +68,7 @@ class Model:
         *,
         sample_rate: int | None = None,
         beams: int = 1,
+        terms: Iterable[str] | os.PathLike[str] = (),
         batch_seconds: float = 50,
     ) -> list[str]: ...
 
@@ -76,12 +79,14 @@ class Model:
         *,
         sample_rate: int | None = None,
         beams: int = 1,
+        terms: Iterable[str] | os.PathLike[str] = (),
         batch_seconds: float = 50,
     ) -> str | list[str]:
         """The text of a file or an array of any length, or a list with the text of each.
 
         `language` is one for all, or one for each; where it is None, it is detected.
-        `sample_rate` is that of arrays, if it is not the model's.
+        `sample_rate` is that of arrays, if it is not the model's. `terms` are names and phrases
+        to favour, or the `Path` of a file of them.
         """
         if self._stored.speaks:
             raise UserError(f"{self.folder} is a text-to-speech model. Use `speak`.")
@@ -99,7 +104,9 @@ class Model:
                     f"There are {len(recordings):,} recordings, and {len(codes):,} languages."
                 )
         blocks = (self._blocks(one, sample_rate, at) for at, one in enumerate(recordings))
-        model = replace(self._model, beams=beams, batch_seconds=batch_seconds)
+        model = replace(
+            self._model.with_terms(_terms(terms)), beams=beams, batch_seconds=batch_seconds
+        )
         texts = [found.text for found in model.stream(zip(blocks, codes, strict=False))]
         return texts[0] if is_one else texts
 
@@ -174,6 +181,15 @@ class Model:
         if not 1000 <= sample_rate <= 768_000:
             raise UserError(f"sample_rate is in hertz, and cannot be {sample_rate}.")
         return soxr.resample(mono, sample_rate, self.sample_rate)
+
+
+def _terms(given: Iterable[str] | os.PathLike[str]) -> Terms:
+    if isinstance(given, os.PathLike):
+        return read_terms(Path(given))
+    listed = [*given]
+    if isinstance(given, str) or not all(isinstance(term, str) for term in listed):
+        raise UserError("terms should be a list of texts, or the pathlib.Path of a file of them.")
+    return checked_terms(listed, "terms, number")
 
 
 def _is_one_recording(audio: Any) -> bool:

@@ -7,6 +7,7 @@ import typer
 
 from speechmill.base.errors import UserError
 from speechmill.cli import options
+from speechmill.text.terms import read_terms
 
 app = typer.Typer()
 
@@ -30,6 +31,7 @@ def compare(
     column: options.Columns = None,
     setting: options.CorpusKeys = None,
     beams: options.Beams = 1,
+    terms: options.TermsFile = None,
     batch_seconds: options.BatchSeconds = 50,
     max_samples: Annotated[int | None, typer.Option(min=1, help="Spread over SOURCE.")] = None,
     slices: Annotated[
@@ -57,5 +59,6 @@ def compare(
         slices=tuple(slices or ()),
     )
     rules = scoring_rules(equivalences, across_scripts, spellings)
-    print(format_ranking(compare_models(models, corpus, out, settings, rules, processes)))
+    ranking = compare_models(models, corpus, out, settings, rules, processes, read_terms(terms))
+    print(format_ranking(ranking))
     print(f"See {out / PAGE}")

@@ -8,6 +8,7 @@ import typer
 from speechmill.base.errors import UserError
 from speechmill.base.progress import clock
 from speechmill.cli import options
+from speechmill.text.terms import read_terms
 
 if TYPE_CHECKING:
     from speechmill.inference.runner import Runner
@@ -78,6 +79,7 @@ def label(
     setting: options.CorpusKeys = None,
     recipe: options.Recipe = None,
     beams: options.Beams = 1,
+    terms: options.TermsFile = None,
     batch_seconds: options.BatchSeconds = 50,
     processes: options.Processes = 1,
     ranks_of: RanksOf = None,
@@ -88,7 +90,7 @@ def label(
     from speechmill.modeling.judge import public_name
 
     corpus = options.corpus_settings(source, language, audio_root, manifest_format, column, setting)
-    runner = _runner(model, recipe, batch_seconds, processes, ranks_of, beams)
+    runner = _runner(model, recipe, batch_seconds, processes, ranks_of, beams, terms)
     among = [name.strip() for name in (languages or "").split(",") if name.strip()]
     least = MIN_CONFIDENCE if min_confidence is None else min_confidence
     asked = LabelOptions(public_name(model), among, least, max_seconds)
@@ -137,6 +139,7 @@ def _runner(
     processes: int,
     ranks_of: str | None = None,
     beams: int = 1,
+    terms: Path | None = None,
 ) -> "Runner":
     from speechmill.inference.runner import Runner
     from speechmill.params.config import load_params
@@ -146,4 +149,6 @@ def _runner(
         raise UserError("Give --processes or --ranks-of, not both.")
     train = load_params().model(ranks_of).train if ranks_of else None
     settings = EvaluateSettings(beams=beams, batch_seconds=batch_seconds)
-    return Runner.open(model, recipe, evaluate=settings, processes=processes, train=train)
+    return Runner.open(
+        model, recipe, evaluate=settings, processes=processes, train=train, terms=read_terms(terms)
+    )

@@ -12,6 +12,7 @@ from speechmill.base.paths import enclosing_root
 from speechmill.cli import options
 from speechmill.cli.releases import Url, open_releases
 from speechmill.host.settings import KEY_VARIABLE, HostSettings
+from speechmill.text.terms import read_terms
 
 app = typer.Typer()
 
@@ -39,6 +40,7 @@ def host(
     ] = HostSettings.max_seconds,
     recipe: options.Recipe = None,
     beams: options.Beams = 1,
+    terms: options.TermsFile = None,
     batch_seconds: options.BatchSeconds = 50,
     device: options.Device = None,
 ) -> None:
@@ -56,6 +58,7 @@ def host(
         recipe=recipe,
         device=device,
         beams=beams,
+        terms=read_terms(terms),
         batch_seconds=batch_seconds,
         max_requests=max_requests,
         max_mb=max_mb,

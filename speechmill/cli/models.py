@@ -10,6 +10,7 @@ import typer
 from speechmill.base.errors import UserError
 from speechmill.base.paths import REPORT, find_root, nearest_root
 from speechmill.cli import options
+from speechmill.text.terms import read_terms
 
 app = typer.Typer()
 
@@ -30,6 +31,7 @@ def transcribe(
     track: options.Track = None,
     recipe: options.Recipe = None,
     beams: options.Beams = 1,
+    terms: options.TermsFile = None,
     batch_seconds: options.BatchSeconds = 50,
     device: options.Device = None,
 ) -> None:
@@ -41,14 +43,14 @@ def transcribe(
         stored = open_model(model, recipe)
         code = None if language is None else stored.language_code(language)
         recogniser = replace(
-            stored.recogniser(device),
+            stored.recogniser(device).with_terms(listed),
             beams=beams,
             batch_seconds=batch_seconds,
             detail="text" if kind == "tsv" else "times",
         )
         return files.transcripts_of(recogniser, paths, code, track)
 
-    found = files.find_audio(audio)
+    found, listed = files.find_audio(audio), read_terms(terms)
     if out:
         targets = files.output_files(found, out, kind)
         if targets := targets if overwrite else files.still_to_write(targets):
@@ -104,6 +106,7 @@ def evaluate(
     setting: options.CorpusKeys = None,
     recipe: options.Recipe = None,
     beams: options.Beams = 1,
+    terms: options.TermsFile = None,
     batch_seconds: options.BatchSeconds = 50,
     max_samples: Annotated[int | None, typer.Option(min=1, help="Spread over SOURCE.")] = None,
     asr: Annotated[str | None, typer.Option(help="For text to speech: the judge.")] = None,
@@ -130,7 +133,9 @@ def evaluate(
         slices=tuple(slices or ()),
     )
     rules = scoring_rules(equivalences, across_scripts, spellings)
-    scores = evaluate_source(model, corpus, out, settings, recipe, processes, rules)
+    scores = evaluate_source(
+        model, corpus, out, settings, recipe, processes, rules, read_terms(terms)
+    )
     print(format_scores(scores, f"{scores['utterances']:,} utterances:"))
     print(f"See {out / REPORT}")
 

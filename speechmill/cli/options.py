@@ -28,7 +28,12 @@ CorpusKeys = Annotated[
 
 Model = Annotated[str, typer.Argument(help="A model's folder, an entry or a hub id.")]
 Recipe = Annotated[str | None, typer.Option(help="Needed only if MODEL does not say.")]
-Beams = Annotated[int, typer.Option(min=1, help="Of the search; 1 is greedy.")]
+Beams = Annotated[
+    int, typer.Option(min=1, help="Of the search; 1 is greedy, unless there are terms.")
+]
+TermsFile = Annotated[
+    Path | None, typer.Option("--terms", help="A file of names and terms to favour, one to a line.")
+]
 BatchSeconds = Annotated[int, typer.Option(min=1, help="Audio in one batch.")]
 Processes = Annotated[int, typer.Option(min=1, help="Ranks, such as one for each GPU.")]
 Track = Annotated[

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from speechmill.cli import options
+from speechmill.text.terms import read_terms
 
 app = typer.Typer()
 
@@ -33,6 +34,9 @@ def score(
     ] = None,
     equivalences: options.Equivalences = None,
     across_scripts: options.AcrossScripts = False,
+    terms: Annotated[
+        Path | None, typer.Option(help="A file of terms, one to a line, to score apart.")
+    ] = None,
     like_whisper: Annotated[
         bool, typer.Option("--like-whisper", help="Use Whisper's English normaliser instead.")
     ] = False,
@@ -52,6 +56,7 @@ def score(
         normalized=normalize,
         rules=scoring_rules(equivalences, across_scripts),
         like_whisper=like_whisper,
+        terms=read_terms(terms),
         reference_column=ref_column,
         hypothesis_column=hyp_column,
     )

@@ -24,6 +24,7 @@ from speechmill.inference.evaluate import as_test_set
 from speechmill.inference.passes import resumable
 from speechmill.params.config import load_params
 from speechmill.params.entry import EvaluateSettings
+from speechmill.text.terms import Terms
 from speechmill.text.writing.rules import Rules
 
 RANKING, PAGE, TEXTS = "ranking.json", "compare.html", "texts.tsv"
@@ -39,6 +40,7 @@ def compare_models(
     settings: EvaluateSettings,
     rules: Rules,
     processes: int = 1,
+    terms: Terms = (),
 ) -> Ranking:
     """Without a `source`, on the project's test split. Only an earlier comparison is replaced."""
     root, out = nearest_root(), out.absolute()
@@ -51,8 +53,8 @@ def compare_models(
         _test_rows(source, root, settings, rules.spellings, scratch) as test,
     ):
         rows, references, slices = test
-        found, failed = transcribe_all(candidates, rows, settings, processes, scratch)
-        ranking = rank(found, failed, [*references], slices, rules)
+        found, failed = transcribe_all(candidates, rows, settings, processes, terms, scratch)
+        ranking = rank(found, failed, [*references], slices, rules, terms)
         table = [row | {"format_version": _FORMAT_VERSION} for row in ranking.rows]
         write_json(scratch / RANKING, table)
         _write_texts(ranking, scratch / TEXTS)

@@ -27,10 +27,17 @@ def format_ranking(ranking: Ranking) -> str:
         behind = test and f"{100 * test['difference']:+.1f}, {verdict(test, row['small_sample'])}"
         rates = f"{row['wer']:.1%}", f"{low:.1%} to {high:.1%}", f"{row['cer']:.1%}"
         table.append([str(place), row["model"], *rates, _speed(row), _size(row), behind or ""])
+    if "terms" in ranking.rows[0]:
+        for cells, rate in zip(table, ["On terms", *map(_on_terms, ranking.rows)], strict=True):
+            cells.insert(5, rate)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
     lines += (f"Not ranked: {name}. {why}" for name, why in ranking.not_ranked.items())
     return "\n".join([*lines, *ranking.notes, _summary(ranking)])
+
+
+def _on_terms(row: dict[str, Any]) -> str:
+    return "{errors:,} of {words:,} wrong".format_map(row["terms"]["listed"])
 
 
 def _speed(row: dict[str, Any]) -> str:
@@ -66,6 +73,7 @@ def write_comparison(ranking: Ranking, out: Path) -> None:
         pairs=pairs,
         utterances=utterances,
         clips=clips,
+        on_terms=_on_terms,
         speed=_speed,
         size=_size,
         verdict=verdict,

@@ -13,6 +13,7 @@ from speechmill.evaluation.errors.intervals import compare, speaker_numbers
 from speechmill.evaluation.recognition.assessment import ScoredSet
 from speechmill.evaluation.recognition.slices import Groups
 from speechmill.text.languages import is_unspaced
+from speechmill.text.terms import Terms
 from speechmill.text.writing.rules import Rules
 
 
@@ -32,6 +33,7 @@ def rank(
     utterances: Sequence[Utterance],
     slices: Mapping[str, Groups],
     rules: Rules,
+    terms: Terms = (),
 ) -> Ranking:
     """Only the languages that every model lacks are left out, as far as some model has the rest."""
     absent = min((model.lacks for model in models), key=len, default=set())
@@ -67,7 +69,9 @@ def rank(
     utterances = [utterances[at] for at in np.flatnonzero(shared).tolist()]
     slices = {name: groups.take(shared) for name, groups in slices.items()}
     scored = {
-        model.name: ScoredSet(utterances, [model.by_row[u.row] for u in utterances], slices, rules)
+        model.name: ScoredSet(
+            utterances, [model.by_row[u.row] for u in utterances], slices, rules, terms
+        )
         for model in models
     }
     codes, numbers = np.unique([u.language for u in utterances], return_inverse=True)

@@ -22,6 +22,7 @@ from speechmill.inference.runner import Runner
 from speechmill.inference.text_cache import TextCache
 from speechmill.modeling.language_detection import script_of
 from speechmill.params.entry import EvaluateSettings
+from speechmill.text.terms import Terms
 
 _WEIGHTS = ("*.safetensors", "*.onnx*", "*.nemo", "*.bin", "*")  # The first kind that it has.
 _CHARS_SAMPLED = 200  # Of each text, for its script.
@@ -31,9 +32,7 @@ _CHARS_SAMPLED = 200  # Of each text, for its script.
 class Transcripts:
     name: str
     size_bytes: int
-    by_row: dict[
-        int, Hypothesis
-    ]  # None for a clip that does not decode, or that it was trained on.
+    by_row: dict[int, Hypothesis]  # Without the clips that do not decode, or that it trained on.
     trained_rows: set[int]
     lacks: set[str]  # Languages.
 
@@ -43,6 +42,7 @@ def transcribe_all(
     rows: Rows,
     settings: EvaluateSettings,
     processes: int,
+    terms: Terms,
     scratch: Path,
 ) -> tuple[list[Transcripts], dict[str, str]]:
     """Also returns, for each model that failed, why."""
@@ -52,7 +52,9 @@ def transcribe_all(
             runner, copy = None, scratch / "model"
             try:
                 remove(copy)
-                runner = Runner.open(str(fetch(copy)), evaluate=settings, processes=processes)
+                runner = Runner.open(
+                    str(fetch(copy)), evaluate=settings, processes=processes, terms=terms
+                )
                 found.append(_transcribe(name, runner, rows, cache, scratch / f"decoded-{number}"))
             except (Exception, SystemExit) as error:  # Whatever a library raises for its files.
                 if runner and isinstance(error, Unavailable):  # The audio, and so no model's fault.

@@ -21,6 +21,7 @@ from speechmill.modeling.exports import ExportInfo
 from speechmill.modeling.opening import StoredModel
 from speechmill.modeling.recogniser import Recogniser
 from speechmill.runtimes.converted import Converted
+from speechmill.text import terms
 
 SCRIPT = "transcribe.py"
 
@@ -72,9 +73,14 @@ def convert_model(
             about.save(aside)
             found[check.SHORT_WINDOW] = _check_short_window(folder, aside, clips, before, limit)
         copy_record(folder, aside)
+        terms.write_terms(terms.own_terms(folder), aside)
         about = replace(about, check=found)
         about.save(aside)
         card = _card(about, "speech recognition", f"{SCRIPT} clip.wav {known[0]}", script)
+        if (aside / terms.FILE).exists():
+            card += (
+                f"\nOnly Speechmill favours the terms in `{terms.FILE}`. That script does not.\n"
+            )
         (aside / "README.md").write_text(card, encoding="utf-8")
         info.save(aside)
     return about

@@ -6,6 +6,7 @@ from speechmill.base.errors import UserError
 from speechmill.base.files import read_json
 from speechmill.params.entry import ModelSettings
 from speechmill.runtimes.converted import is_converted, require_packages
+from speechmill.text import terms
 
 TARGETS = {"whisper": "ct2", "ctc": "onnx", "parakeet": "onnx", "diffusion": "onnx"}
 _PACKAGES = {
@@ -17,6 +18,7 @@ _WINDOW = (
     f"faster-whisper gives every clip {WHISPER_WINDOW_S} s, so it cannot run a shorter window. "
     "Train with model.window set to batch, which is as quick, or to null."
 )
+_NO_TERMS = "CTranslate2's search cannot favour terms, and would decode without them."
 _UNALIGNED = "To train one that converts, raise the entry's revision, or set model.aligned to true."
 
 
@@ -30,6 +32,8 @@ def require_convertible(folder: Path, recipe: str, form: str) -> None:
     _require_converter(recipe, form, str(folder))
     if recipe == "diffusion" and not read_json(folder / "config.json")["options"].get("aligned"):
         raise UserError(f"{folder} was trained without model.aligned. {_UNALIGNED}")
+    if recipe == "whisper" and (folder / terms.FILE).exists():
+        raise UserError(f"{folder} has a {terms.FILE}. {_NO_TERMS} Convert an export without one.")
     if recipe == "whisper" and (config := folder / "config.json").exists():
         window_s = read_json(config).get("max_source_positions", 1500) // _POSITIONS_PER_SECOND
         if window_s != WHISPER_WINDOW_S:
@@ -42,6 +46,8 @@ def check_entry(entry: ModelSettings, where: str) -> None:
         _require_converter(entry.recipe, form, where)
         if entry.recipe == "diffusion" and not entry.model.get("aligned"):
             raise UserError(f"{where}: its preset lacks model.aligned. {_UNALIGNED}")
+        if entry.recipe == "whisper" and entry.terms:
+            raise UserError(f"{where}: {_NO_TERMS} Remove this key, or the entry's terms.")
         window = entry.model.get("window") if entry.recipe == "whisper" else None
         if window == "longest" or (isinstance(window, float) and window <= WHISPER_WINDOW_S - 1):
             raise UserError(f"{where}: model.window is {window}. {_WINDOW}")

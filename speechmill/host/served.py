@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from speechmill.host.metrics import Metrics
 from speechmill.host.settings import HostSettings
 from speechmill.host.worker import Worker
 from speechmill.modeling.opening import StoredModel
+from speechmill.modeling.recogniser import Recogniser
+from speechmill.text.terms import Terms
 
 _LONG_AT_ONCE = 4
 
@@ -29,15 +31,19 @@ class Served:
     def __init__(self, stored: StoredModel, name: str, version: str, settings: HostSettings):
         self.stored, self.name, self.version = stored, name, version
         self.speaks, self.loaded_at = stored.speaks, int(time.time())
-        load = stored.speaker if self.speaks else stored.recogniser
-        self.model: Any = load(settings.device)
+        if self.speaks and not settings.terms:
+            self.model: Any = stored.speaker(settings.device)
+        else:
+            self.model = stored.recogniser(settings.device).with_terms(settings.terms)
         self.languages = [*(stored.trained_languages or self.model.languages)]
         self.voices = [*getattr(self.model, "speakers", ())]
         # A `Recogniser` for each set of options. Requests share a batch only if they share one.
-        search = {"beams": settings.beams, "batch_seconds": settings.batch_seconds}
-        vary: Callable[..., Any] = replace
-        self.recogniser = lru_cache(32)(partial(vary, self.model, **search))
+        self._search = {"beams": settings.beams, "batch_seconds": settings.batch_seconds}
+        self.recogniser = lru_cache(32)(self._recogniser)
         self.language = settings.language and self.code(settings.language, "--language")
+
+    def _recogniser(self, keywords: Terms = (), **options: Any) -> Recogniser:
+        return replace(self.model.with_terms(keywords), **self._search, **options)
 
     def code(self, label: str, where: str) -> str:
         """Of a language that the model takes."""

@@ -12,6 +12,7 @@ class HostSettings:
     recipe: str | None = None
     device: str | None = None
     beams: int = 1
+    terms: tuple[str, ...] = ()
     batch_seconds: int = 50
     max_requests: int = 64  # Uploading, waiting or being decoded.
     max_mb: int = 100

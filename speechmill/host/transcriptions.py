@@ -22,9 +22,11 @@ from speechmill.inference import subtitles
 from speechmill.inference.blocks import read_blocks
 from speechmill.modeling.recogniser import Detail, Recogniser
 from speechmill.modeling.segments import Segment, Transcript
+from speechmill.text.terms import checked_terms
 
 router = APIRouter()
 _LONG_S = 60
+_MOST_FIELDS = 1024  # Each keyword is one.
 # Silence compresses to nothing, and a block is decoded at the file's own rate, in all its channels.
 _MOST_SAMPLES_A_SECOND = 8 * 48_000
 _Label = Annotated[str, Field(max_length=64)]
@@ -35,6 +37,7 @@ class _Fields(BaseModel):
 
     language: _Label | None = None
     languages: list[_Label] = []
+    keywords: list[str] = []
     response_format: Literal["json", "text", "srt", "verbose_json", "vtt"] = "json"
     timestamp_granularities: list[Literal["word", "segment"]] = []
     include: list[Literal["logprobs"]] = []
@@ -49,7 +52,7 @@ class _Fields(BaseModel):
 
 async def _form(request: Request) -> AsyncIterator[FormData]:
     """A dependency, so that the upload is closed only when a streamed answer has ended."""
-    form = await request.form(max_files=1, max_fields=128, max_part_size=2**14)
+    form = await request.form(max_files=1, max_fields=_MOST_FIELDS, max_part_size=2**14)
     try:
         yield form
     finally:
@@ -67,9 +70,13 @@ async def transcribe(request: Request, form: Annotated[FormData, Depends(_form)]
         raise ApiError(400, "model_not_supported", message, "model")
     fields = _read_fields(form)
     codes = _languages(served, fields)
+    candidates = codes if len(codes) > 1 else tuple(served.model.candidates)
+    with served.refusing("invalid_value", "keywords"):
+        keywords = checked_terms(fields.keywords, "keywords, number")
+        model = served.recogniser(keywords, detail=fields.detail, candidates=candidates)
     path, seconds = await to_thread.run_sync(_checked_audio, host, form.get("file"))
     transcript = Transcript(duration_s=seconds)
-    segments = _segments(host, served, path, seconds, codes, fields.detail)
+    segments = _segments(host, served, path, seconds, model, codes[0] if len(codes) == 1 else None)
     if fields.stream:
         return await event_stream(_events(segments, transcript, served, fields))
     transcript.segments = [segment async for segment in segments]
@@ -143,12 +150,9 @@ def _refusing_audio(path: Path) -> Iterator[None]:
 
 
 async def _segments(
-    host: Host, served: Served, path: Path, seconds: float, codes: tuple[str, ...], detail: Detail
+    host: Host, served: Served, path: Path, seconds: float, model: Recogniser, language: str | None
 ) -> AsyncIterator[Segment]:
     """A long recording queues one batch at a time, so that short ones pass between its batches."""
-    language = codes[0] if len(codes) == 1 else None
-    candidates = codes if len(codes) > 1 else tuple(served.model.candidates)
-    model = served.recogniser(detail=detail, candidates=candidates)
     blocks = map(model.pieces, read_blocks(path, model.sample_rate))
     async with host.long_recordings if seconds > _LONG_S else nullcontext():
         with served.refusing("invalid_value"), _refusing_audio(path):

@@ -20,6 +20,7 @@ from speechmill.inference.runner import Runner
 from speechmill.inference.test_sets import score_speech, without_trained
 from speechmill.modeling.judge import public_name
 from speechmill.params.entry import EvaluateSettings
+from speechmill.text.terms import Terms, joined, own_terms
 from speechmill.text.writing.rules import USUAL, Rules
 
 METRICS, REPORT = "metrics.json", "report.html"
@@ -34,6 +35,7 @@ def evaluate_source(
     recipe: str | None = None,
     processes: int = 1,
     scoring: Rules = USUAL,
+    terms: Terms = (),
 ) -> dict[str, Any]:
     """Returns the scores. An earlier evaluation in `out` is replaced, and no other file.
 
@@ -41,7 +43,7 @@ def evaluate_source(
     """
     names = _outputs(spoken=bool(settings.asr))
     require_free(out, "evaluate", names, _earlier_outputs(out))
-    runner = Runner.open(model, recipe, evaluate=settings, processes=processes)
+    runner = Runner.open(model, recipe, evaluate=settings, processes=processes, terms=terms)
     _require_judge_for_speech(model, runner)
     if settings.asr and settings.slices:
         raise UserError("--slice: only speech recognition is scored by slice.")
@@ -64,7 +66,8 @@ def evaluate_source(
             slices = read_slices(rules, Path.cwd(), cleaned, rows, settings.slices, "--slice")
             references = with_spellings(rules, Path.cwd(), cleaned, rows, scoring.spellings)
             decoded = decode(runner, {MAIN_TEST_SET: rows}, scratch / "decoded")
-            scored = ScoredSet(references, decoded[MAIN_TEST_SET], slices, scoring)
+            listed = joined(terms, own_terms(runner.folder))
+            scored = ScoredSet(references, decoded[MAIN_TEST_SET], slices, scoring, listed)
         scored.trained_ids = trained_ids
         remove(aside := scratch / "results")
         aside.mkdir()

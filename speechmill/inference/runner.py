@@ -13,6 +13,7 @@ from speechmill.modeling.opening import StoredModel, open_model
 from speechmill.params.entry import Batching, EvaluateSettings, ModelSettings
 from speechmill.params.recipes import edited_files
 from speechmill.params.training import TrainSettings
+from speechmill.text.terms import Terms
 
 if TYPE_CHECKING:
     import torch
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 class Runner:
     folder: Path  # An export, a release, or an upstream model.
     entry: ModelSettings  # Its `train` gives the ranks, and `evaluate` the batch size.
+    terms: Terms = ()  # Beside any that the model carries.
 
     @classmethod
     def open(
@@ -32,13 +34,16 @@ class Runner:
         evaluate: EvaluateSettings | None = None,
         processes: int = 1,
         train: TrainSettings | None = None,
+        terms: Terms = (),
     ) -> Self:
         """MODEL of a command, on `processes` ranks of this machine, or else on those of `train`."""
         found = open_model(model, recipe)
+        if terms:
+            found.require_recogniser()
         train = train or TrainSettings(steps=1, processes=processes, micro_batches=processes)
         evaluate = evaluate or EvaluateSettings(batch_seconds=50)
         entry = ModelSettings(recipe=found.recipe, batch=Batching(), train=train, evaluate=evaluate)
-        return cls(found.folder, entry)
+        return cls(found.folder, entry, terms)
 
     @cached_property
     def model(self) -> StoredModel:
@@ -55,7 +60,7 @@ class Runner:
         weights = {file.name: sha256_file(file) for file in files if file.is_file()}
         root, recipe = nearest_root(), self.model.recipe
         edits = edited_files(recipe, root) if root else {}
-        return fingerprint([weights, recipe, edits, self.entry.evaluate.batch_seconds])
+        return fingerprint([weights, recipe, edits, self.entry.evaluate.batch_seconds, *self.terms])
 
     def on_this_machine(self) -> Self:
         """A model that was trained elsewhere can still be run on fewer GPUs, or none."""
@@ -77,5 +82,5 @@ class Runner:
         if self.model.speaks:
             return self.model.speaker(device)
         settings = self.entry.evaluate
-        model = self.model.recogniser(device)
+        model = self.model.recogniser(device).with_terms(self.terms)
         return replace(model, beams=settings.beams, batch_seconds=settings.batch_seconds)

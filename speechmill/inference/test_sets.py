@@ -28,6 +28,7 @@ from speechmill.inference.passes import resumable
 from speechmill.inference.runner import Runner
 from speechmill.modeling.judge import describe_judge, fetch_judge
 from speechmill.params.config import Params
+from speechmill.text.terms import own_terms
 from speechmill.text.writing.accepted import lists_spellings
 from speechmill.text.writing.rules import USUAL, Rules
 
@@ -81,8 +82,9 @@ def decode_test_sets(params: Params, name: str) -> Iterator[dict[str, ScoredSet]
                 f'"{params.scoring.spellings}". Name another, or remove the key.'
             )
         hypotheses = decode(runner, sets, scratch / "decoded")
+        terms = own_terms(runner.folder)
         scored = {
-            key: ScoredSet(rows, hypotheses[key], slices[key], params.scoring)
+            key: ScoredSet(rows, hypotheses[key], slices[key], params.scoring, terms)
             for key, rows in references.items()
         }
         readable = {key: scored[key].utterances for key in sets}

@@ -22,6 +22,7 @@ from speechmill.runtimes.converted import is_converted
 from speechmill.runtimes.loading import load_converted
 from speechmill.runtimes.memory import explaining_memory
 from speechmill.text.languages import Languages
+from speechmill.text.terms import own_terms
 
 if TYPE_CHECKING:
     import torch
@@ -85,10 +86,11 @@ class StoredModel:
         name, trained = str(self.folder), self.trained_languages
         if self.recipe == NO_RECIPE:  # It is told so where no language is given.
             trained = [UNDETERMINED]
+        terms = own_terms(self.folder)
         if is_converted(self.folder):
-            return Recogniser(self.network(device), name, trained)
+            return Recogniser(self.network(device), name, trained).with_terms(terms)
         chosen = _torch_device(device)
-        return Recogniser(self._cast_network(chosen), name, trained, chosen)
+        return Recogniser(self._cast_network(chosen), name, trained, chosen).with_terms(terms)
 
     def speaker(self, device: "Device" = None) -> Speaker:
         self.require_speaker()

@@ -6,6 +6,7 @@ from typing import Any
 
 from speechmill.base.paths import ROOT
 from speechmill.params.recipes import import_from, recipe_folders
+from speechmill.text import terms
 
 
 def trained_options(recipe: str, model: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,8 +26,8 @@ def without_decoding(recipe: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def only_decodes(file: Path) -> bool:
-    """Of a file in a tokenizer's folder."""
-    return file.name == "decoding.json" or ".arpa" in file.suffixes
+    """Of a file in a tokenizer's folder, or in an export."""
+    return file.name in ("decoding.json", terms.FILE) or ".arpa" in file.suffixes
 
 
 def _decoding_keys(recipe: str) -> tuple[str, ...]:

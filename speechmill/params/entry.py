@@ -76,6 +76,7 @@ class ModelSettings(Settings):
     features: FeatureSettings = FeatureSettings()
     batch: Batching
     train: TrainSettings
+    terms: str | None = added(None)  # A file of those that the export is to carry.
     evaluate: EvaluateSettings = EvaluateSettings()
     convert: ConvertSettings = added(ConvertSettings())
 

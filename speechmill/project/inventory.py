@@ -27,6 +27,7 @@ from speechmill.project.inputs import (
     inputs_path,
     settings_of,
 )
+from speechmill.text.terms import read_terms
 
 
 def write_inventory(params: Params, out: Path) -> None:
@@ -91,6 +92,10 @@ def _write_model(params: Params, name: str, audio: str, test_sets: str, out: Pat
     if entry.convert.forms:
         check_entry(entry, f"{where}.convert")
         outside["convert"] = {"edits": edits, "audio": audio}
+    if entry.terms:
+        if speaks(folder):
+            raise UserError(f"{where}.terms: only speech recognition takes terms. Remove the key.")
+        outside["train"]["terms"] = fingerprint(read_terms(ROOT / entry.terms))
     if noise := entry.train.augment.noise:
         outside["train"]["noise"] = fingerprint_noise(ROOT / noise, f"{where}.train.augment.noise")
     if experiment := unpublished_experiment():  # So that `dvc repro` afterwards does publish.

@@ -8,6 +8,7 @@ from speechmill.base.markup import as_markdown
 from speechmill.evaluation.reports.remarks import remarks
 from speechmill.release.catalog import Manifest
 from speechmill.release.hub_metadata import hub_metadata
+from speechmill.text import terms
 
 
 def model_card(name: str, version: str, manifest: Manifest) -> bytes:
@@ -59,6 +60,8 @@ def _usage(name: str, version: str, manifest: Manifest) -> Iterator[str]:
     if manifest.usage:
         yield from ("", "## Use", "", "This gives Speechmill's transcripts with none of its code:")
         yield from ("", f"```python\n{manifest.usage}```")
+    if terms.FILE in manifest.files:
+        yield from ("", f"Only Speechmill favours the terms in `{terms.FILE}`, as in these scores.")
     if manifest.converted:
         yield from ("", "## Converted forms", "")
         yield "Each has its own card, in the folder of its name. To download one alone:"

@@ -21,6 +21,7 @@ from speechmill.release.receipt import Receipt, how_to_lift_hold
 from speechmill.release.store import Store
 from speechmill.release.weights import fingerprint_weights, has_weights
 from speechmill.runtimes.converted import Converted
+from speechmill.text import terms
 
 # Decides on a new export, given the live version, or None before the first release.
 Gate = Callable[[str | None], Verdict]
@@ -71,8 +72,12 @@ def publish(
         else:
             verdict = judge(live)
         # The same weights are another model only if they write other texts, as with a new
-        # language model.
-        is_live = has_live_weights and not verdict.has_other_texts
+        # language model, or carry other terms, which no test row need say.
+        is_live = (
+            has_live_weights
+            and not verdict.has_other_texts
+            and _has_same_terms(store, name, str(live), files)
+        )
         if experiment := unpublished_experiment():
             same = Verdict(notes=["It is the live model itself."])
             return Receipt("experiment", live, same if is_live else verdict, experiment)
@@ -136,6 +141,11 @@ def _decodes_alike(store: Store, name: str, version: str, files: dict[str, str])
     """One run is exported again with each new language model."""
     theirs = catalog.read_manifest(store, name, version)[0].files
     return not any(only_decodes(Path(file)) for file, _ in theirs.items() ^ files.items())
+
+
+def _has_same_terms(store: Store, name: str, version: str, files: dict[str, str]) -> bool:
+    theirs = catalog.read_manifest(store, name, version)[0].files
+    return theirs.get(terms.FILE) == files.get(terms.FILE)
 
 
 def _rolled_back(

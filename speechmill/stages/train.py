@@ -10,6 +10,7 @@ from speechmill.release.milestones import MilestoneUploader, fetch_newest_milest
 from speechmill.release.store import open_store
 from speechmill.release.warm_start import fetch_pinned
 from speechmill.reporting.tracking import Tracker
+from speechmill.text.terms import read_terms, write_terms
 from speechmill.training.checkpoint_files import checkpoints_in
 from speechmill.training.followers import dashboard, following, write_curves
 from speechmill.training.job import Job
@@ -30,4 +31,7 @@ def run(params: Params, name: str) -> None:
         boards = [dashboard(kind, job) for kind in model.train.log_to]
         with following(Tracker(job).sync, MilestoneUploader(store, job), *boards):
             launch(job)
+    if model.terms:
+        write_terms(read_terms(ROOT / model.terms), job.paths.export)
+        ExportInfo.load(job.paths.export).save(job.paths.export)  # It lists the files.
     write_curves(job.log, ExportInfo.load(job.paths.export).step, job.paths.curves)

@@ -36,14 +36,15 @@ def count_listed(
     return np.array(counts, np.int32).reshape(-1, 2)
 
 
-def listed_rates(listed: np.ndarray, errors: int, words: int) -> dict[str, Any]:
-    """`errors` and `words` are those of the whole texts. With no words, a rate is None."""
+def listed_rates(listed: np.ndarray, whole: dict[str, Any]) -> dict[str, Any]:
+    """`whole` has the `errors` and `words` of the whole texts. With no words, a rate is None."""
     wrong, said = listed.sum(0).tolist()
-    parts = {"listed": (wrong, said), "other": (errors - wrong, words - said)}
-    return {
+    parts = {"listed": (wrong, said), "other": (whole["errors"] - wrong, whole["words"] - said)}
+    rates = {
         key: {"wer": wrong / said if said else None, "errors": wrong, "words": said}
         for key, (wrong, said) in parts.items()
     }
+    return {"terms": rates}
 
 
 def describe_listed(rates: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ from speechmill.base.progress import note
 from speechmill.evaluation.errors.alignment import error_kinds
 from speechmill.evaluation.errors.formatting import count_formatting, formatting_rates
 from speechmill.evaluation.errors.intervals import ENOUGH_UNITS, compare, interval
+from speechmill.evaluation.errors.listed_words import count_listed, describe_listed, listed_rates
 from speechmill.evaluation.errors.transcripts import (
     HYPOTHESIS,
     REFERENCE,
@@ -20,6 +21,7 @@ from speechmill.evaluation.errors.transcripts import (
 from speechmill.evaluation.scoring import Counts, compared, count_errors
 from speechmill.text.languages import is_unspaced
 from speechmill.text.normalize import is_mostly_unspaced, normalize
+from speechmill.text.terms import Terms
 from speechmill.text.writing.accepted import as_written
 from speechmill.text.writing.guess import guess_language
 from speechmill.text.writing.rules import USUAL, Rules
@@ -38,6 +40,7 @@ def score_files(
     normalized: bool = True,
     rules: Rules = USUAL,
     like_whisper: bool = False,
+    terms: Terms = (),
     reference_column: str | None = None,
     hypothesis_column: str | None = None,
 ) -> dict[str, Any]:
@@ -50,6 +53,8 @@ def score_files(
     code = language or guess_language(written, *([*file.by_id.values()] for file in files.values()))
     if like_whisper and (code != "en" or not normalized):
         raise UserError("--like-whisper normalises English. Leave it out, or give --language en.")
+    if terms and (like_whisper or not normalized):
+        raise UserError("--terms needs the usual normaliser. Leave out the option that changes it.")
     speaker_of = _speakers_of(list(references), speakers) if speakers else None
 
     def prepare(heard: list[str]) -> tuple[list[str], list[str]]:
@@ -82,8 +87,10 @@ def score_files(
         heard = [found.by_id.get(key, "") for key in references]
         texts = prepare(heard)
         counts = count_errors(*texts)
+        listed = count_listed(*texts, [code] * len(heard), terms) if terms else None
         return {
             **counts.summary(),
+            **({} if listed is None else listed_rates(listed, counts.summary())),
             **error_kinds(*texts),
             **formatting_rates(count_formatting(given, heard)),
             "wer_interval": interval(counts.word_errors, counts.words, speaker_of),
@@ -157,6 +164,8 @@ def _format_one(result: dict[str, Any], path: Path) -> list[str]:
     for key in ("casing", "punctuation"):
         if result[key] is not None:
             lines.append(f"  {key.capitalize()} errors {result[key]:.2%}")
+    if "terms" in result:
+        lines.append(f"  {describe_listed(result['terms'])}")
     for key, fate in (("missing", "scored as empty"), ("extra", "with no reference to score by")):
         if ids := result[key]:
             shown = ", ".join(ids[:_IDS_SHOWN]) + (", ..." if len(ids) > _IDS_SHOWN else "")

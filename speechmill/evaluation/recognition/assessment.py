@@ -19,11 +19,13 @@ from speechmill.evaluation.decoding import Hypothesis
 from speechmill.evaluation.errors.alignment import KINDS, Pair, align, count_kinds
 from speechmill.evaluation.errors.formatting import COLUMNS, count_formatting, formatting_rates
 from speechmill.evaluation.errors.intervals import interval, is_small_sample, speaker_numbers
+from speechmill.evaluation.errors.listed_words import count_listed, listed_rates
 from speechmill.evaluation.recognition.base_model import BaseModel, before_and_after
 from speechmill.evaluation.recognition.overlap import Overlap
 from speechmill.evaluation.recognition.slices import Groups
 from speechmill.evaluation.scoring import Counts, by_errors, compared, count_errors, in_blocks
 from speechmill.text.equivalence import as_compared
+from speechmill.text.terms import Terms
 from speechmill.text.writing.rules import USUAL, Rules
 
 _RATES = ("wer", "cer")
@@ -73,8 +75,9 @@ class ScoredSet:
         hypotheses: Sequence[Hypothesis],
         slices: Mapping[str, Groups] | None = None,
         rules: Rules = USUAL,
+        terms: Terms = (),
     ) -> None:
-        self.rules = rules
+        self.rules, self._terms = rules, terms
         kept = readable(hypotheses, utterances)
         self.unreadable = [u.sample_id for u in take(utterances, np.flatnonzero(~kept))]
         if self.unreadable:
@@ -91,6 +94,7 @@ class ScoredSet:
         self.counts, self._raw = (Counts(*np.empty((4, size), np.int32)) for _ in range(2))
         self._kinds, languages = np.empty((size, len(KINDS)), np.int32), np.empty(size, np.int16)
         self._formatting = np.empty((size, len(COLUMNS)), np.int32)
+        self._listed = np.empty((size if self._terms else 0, 2), np.int32)
         self._rows, self._speakers = np.empty((2, size), np.int64)
         for block in in_blocks(zip(self.utterances, self.hypotheses, strict=True)):
             here, start = slice(start, start + len(block)), start + len(block)
@@ -102,6 +106,8 @@ class ScoredSet:
                     getattr(counts, key)[here] = column
             self._formatting[here] = count_formatting(*raw)
             self._kinds[here] = count_kinds(references, texts)
+            if self._terms:
+                self._listed[here] = count_listed(references, texts, names, self._terms)
             languages[here] = [codes.setdefault(name, len(codes)) for name in names]
             self._rows[here] = [u.row for u, _ in block]
             self._speakers[here] = speaker_numbers(u.speaker for u, _ in block)
@@ -188,8 +194,10 @@ class ScoredSet:
 
     def _scores(self, chosen: np.ndarray | slice) -> dict[str, Any]:
         counts, raw, speakers = self.counts, self._raw.summary(chosen), self._speakers[chosen]
+        summary = counts.summary(chosen)
         return {
-            **counts.summary(chosen),
+            **summary,
+            **(listed_rates(self._listed[chosen], summary) if self._terms else {}),
             **dict(zip(KINDS, self._kinds[chosen].sum(0).tolist(), strict=True)),
             "wer_interval": interval(counts.word_errors[chosen], counts.words[chosen], speakers),
             "cer_interval": interval(counts.char_errors[chosen], counts.chars[chosen], speakers),
@@ -214,6 +222,9 @@ def tracked_metrics(scores: dict[str, Any], prefix: str = "test") -> dict[str, f
     }
     metrics |= scores.get("duration", {})
     metrics |= {key: scores[key]["spoken"] for key in ("quality", "likeness") if key in scores}
+    metrics |= {
+        f"{k}/wer": row["wer"] for k, row in scores.get("terms", {}).items() if row["words"]
+    }
     overlap, base = scores.get("overlap") or {}, scores.get("base") or {}
     parts = {key: overlap.get(key) for key in ("seen", "unseen")} | {"base": base.get("before")}
     metrics |= {f"{key}/{rate}": row[rate] for key, row in parts.items() if row for rate in _RATES}

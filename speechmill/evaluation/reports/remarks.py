@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from speechmill.evaluation.errors.intervals import ENOUGH_UNITS
+from speechmill.evaluation.errors.listed_words import describe_listed
 
 _IDS_SHOWN = 3
 _FORMATTING = ("casing", "punctuation")
@@ -16,6 +17,8 @@ _LEFT_OUT = {
 def remarks(scores: Mapping[str, Any]) -> list[str]:
     """Whole sentences."""
     lines = [*_on_base(scores.get("base")), *_on_overlap(scores)]
+    if "terms" in scores:
+        lines.append(describe_listed(scores["terms"]))
     if rates := [
         f"{scores[key]:.1%} in {key}" for key in _FORMATTING if scores.get(key) is not None
     ]:
