@@ -1,5 +1,6 @@
 """transformers' greedy and beam search, with each clip's length bounded by its own duration."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from tokenizers import Tokenizer, decoders
 from torch import Tensor
 from transformers import (
+    DynamicCache,
+    EncoderDecoderCache,
     GenerationMixin,
     LogitsProcessor,
     LogitsProcessorList,
@@ -21,7 +24,8 @@ from speechmill.text.terms import Terms
 # Ends a repetition loop. Spelt in bytes, fast Indic speech comes to about 45 tokens a second.
 _MOST_TOKENS_PER_SECOND = 50
 _SPARE_TOKENS = 8
-STRENGTH = Strength(per_letter=2.0, most=12.0, beams=4, candidates=64)
+STRENGTH = Strength(per_letter=1.5, most=8.0, beams=4, candidates=64)
+_END_MARGIN = 1.0  # In nats, behind the likeliest token.
 
 
 class _RowLimits(StoppingCriteria):
@@ -35,24 +39,53 @@ class _RowLimits(StoppingCriteria):
         return self._lengths.repeat_interleave(candidates) <= input_ids.shape[1]
 
 
+class _BeamCache(EncoderDecoderCache):
+    """A clip's beams all attend to the same audio, so copying that among them is wasted."""
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        self.self_attention_cache.reorder_cache(beam_idx)
+
+
 class _Biased(LogitsProcessor):
-    def __init__(self, bias: Bias, start: int) -> None:
-        self._bias, self._start = bias, start
-        self._states: dict[tuple[int, ...], bytes] = {}  # Of the last step's rows.
+    """A decoder can write what it does not hear, and so needs two more rules than other searches.
+
+    A term is paid for once, or repeating it would earn more than it costs. And a text may end only
+    where the model nearly would end it, or stopping after a bonus would beat a hard remainder.
+    """
+
+    def __init__(self, bias: Bias, start: int, ends: Sequence[int]) -> None:
+        self._bias, self._start, self._ends = bias, start, ends
+        # For each of the last step's rows, its state, and the states of the terms in it.
+        self._rows: dict[tuple[int, ...], tuple[bytes, frozenset[bytes]]] = {}
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        step, before = self._bias.step, self._states
         rows = [*map(tuple, input_ids[:, self._start :].tolist())]
-        self._states = {r: step(before[r[:-1]], r[-1])[0] if r else START for r in rows}
+        self._rows = {row: self._follow(row) for row in rows}
         best, tokens = scores.topk(min(self._bias.strength.candidates, scores.shape[1]))
-        pairs = zip(map(self._states.get, rows), tokens.tolist(), strict=True)
-        gains = [[step(state, token)[1] for token in row] for state, row in pairs]
+        pairs = zip(map(self._rows.__getitem__, rows), tokens.tolist(), strict=True)
+        gains = [[self._step(*known, token)[1] for token in row] for known, row in pairs]
+        is_end = torch.isin(tokens, tokens.new_tensor(self._ends))
+        best = best.masked_fill(is_end & (best < best[:, :1] - _END_MARGIN), -torch.inf)
         return torch.full_like(scores, -torch.inf).scatter(1, tokens, best + best.new_tensor(gains))
+
+    def _follow(self, row: tuple[int, ...]) -> tuple[bytes, frozenset[bytes]]:
+        if not row:
+            return START, frozenset()
+        state, paid = self._rows[row[:-1]]
+        state = self._step(state, paid, row[-1])[0]
+        return state, paid | {state} if self._bias.is_term(state) else paid
+
+    def _step(self, state: bytes, paid: frozenset[bytes], token: int) -> tuple[bytes, float]:
+        state, gain = self._bias.step(state, token)
+        return (b"", gain - self._bias.promised(state)) if state in paid else (state, gain)
+
+
+def _ends(model: Any) -> tuple[int, ...]:
+    return (*torch.tensor(model.generation_config.eos_token_id).ravel().tolist(),)
 
 
 def bias_for(model: Any, tokenizer: Tokenizer, terms: Terms) -> Bias | None:
-    ends = torch.tensor(model.generation_config.eos_token_id).ravel().tolist()
-    return _bias(terms, tokenizer, (*ends,), STRENGTH) if terms else None
+    return _bias(terms, tokenizer, _ends(model), STRENGTH) if terms else None
 
 
 @lru_cache(8)
@@ -81,6 +114,12 @@ def generate_tokens(
     """
     limits = (seconds * _MOST_TOKENS_PER_SECOND).long().add(_SPARE_TOKENS).clamp(max=room)
     start = inputs["decoder_input_ids"].shape[1] if "decoder_input_ids" in inputs else 0
+    if bias:
+        beams = max(beams, bias.strength.beams)
+        inputs["logits_processor"] = LogitsProcessorList([_Biased(bias, start, _ends(model))])
+        inputs["length_penalty"] = 0.0  # Divided by the length, a bonus would favour short texts.
+    if beams > 1 and "encoder_outputs" in inputs:
+        inputs["cache"] = _BeamCache(DynamicCache(), DynamicCache())
     # The mixin's, since Whisper's own takes any token after its timestamps for another.
     rows = GenerationMixin.generate(
         model,
@@ -88,8 +127,7 @@ def generate_tokens(
         max_new_tokens=int(limits.max()),
         max_length=None,
         stopping_criteria=StoppingCriteriaList([_RowLimits(limits + start)]),
-        logits_processor=LogitsProcessorList([_Biased(bias, start)] if bias else []),
-        num_beams=max(beams, bias.strength.beams) if bias else beams,
+        num_beams=beams,
         do_sample=False,
         synced_gpus=False,  # Under FSDP it would wait for ranks that have other batches, or none.
     )

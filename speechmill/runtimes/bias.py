@@ -1,9 +1,9 @@
 """The bonus that every search gives to a text for the listed terms in it.
 
-A term earns a bonus for each letter, less the logarithm of the number of terms, since a long list
-says little about any one of them. A term that is begun is promised the same for its letters so far,
-which is taken back if it breaks off. The trie is of text, without case or punctuation, so it
-serves every vocabulary, and every way to cut a term into tokens.
+A term earns a bonus for each letter, and less in a long list, which says little about any one of
+its terms. A term that is begun is promised the same for its letters so far, and that is taken back
+if it breaks off. The trie is of text, without case or punctuation, so it serves every vocabulary,
+and every way to cut a term into tokens.
 """
 
 import math
@@ -21,6 +21,7 @@ from speechmill.text.normalize import is_mostly_unspaced
 from speechmill.text.terms import Terms
 
 START, END = b" ", b" \n"  # The first state, and the text of a token that ends a transcript.
+_SHORT_LIST, _DILUTION = 100, 1.5  # A longer list loses so many nats for each factor of e.
 _SILENT = regex.compile(r"\p{Cf}")
 _BREAK = regex.compile(r"[\s\p{P}\p{Cc}|▁]+")
 _CONTROL, _BYTE = re.compile(r"<[^<>]+>"), re.compile(r"<0x(..)>")
@@ -34,8 +35,6 @@ class Strength(NamedTuple):
     most: float  # For one term.
     beams: int  # The fewest. With one, a term that was wrongly begun could not be left.
     candidates: int  # At each step, only so many of the model's likeliest tokens are weighed.
-    dilution: float = 1.0
-    offset: float = 0.0
 
 
 class _Node(NamedTuple):
@@ -56,7 +55,7 @@ class Bias:
                 f"warning: the model has no token for some letter of {len(lost):,} of the terms, "
                 f"such as {lost[0]!r}, and so cannot write them."
             )
-        self._nodes = _trie([*keys], strength)
+        self._keys, self._nodes = keys, _trie([*keys], strength)
         self.step = lru_cache(1 << 17)(self._step)
 
     def _step(self, state: bytes, token: int) -> tuple[bytes, float]:
@@ -67,6 +66,12 @@ class Bias:
     def finish(self, state: bytes) -> float:
         """The change in the bonus if the text ends here."""
         return self._read(state, END)[1]
+
+    def is_term(self, state: bytes) -> bool:
+        return state in self._keys or state + b" " in self._keys
+
+    def promised(self, state: bytes) -> float:
+        return self._nodes[state].promised
 
     def _read(self, state: bytes, more: bytes) -> tuple[bytes, float]:
         nodes, text = self._nodes, state + (more.lstrip(b" ") if state.endswith(b" ") else more)
@@ -86,10 +91,8 @@ def _trie(keys: Sequence[bytes], strength: Strength) -> dict[bytes, _Node]:
     for prefix, count in counts.items():  # Each follows its parent.
         letters = len(prefix.decode(errors="ignore").replace(" ", ""))
         _, earned, resume = nodes[prefix[:-1]]
-        share = (1 if prefix in whole else count) / len(keys)
-        bonus = (
-            strength.per_letter * letters + strength.dilution * math.log(share) + strength.offset
-        )
+        rarity = math.log(len(keys) / (1 if prefix in whole else count) / _SHORT_LIST)
+        bonus = strength.per_letter * letters - _DILUTION * max(rarity, 0.0)
         bonus = max(min(bonus, strength.most), earned) if letters else 0.0
         if prefix in whole:  # The space after a term is also the one before the next.
             earned, resume = bonus, len(prefix.removesuffix(b" "))

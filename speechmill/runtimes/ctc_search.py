@@ -10,8 +10,9 @@ import numpy as np
 
 from speechmill.runtimes.bias import START, Bias, Strength
 
-STRENGTH = Strength(per_letter=2.0, most=12.0, beams=16, candidates=10)
-_MARGIN = 20.0  # Behind the best, in nats. What is further behind is dropped.
+STRENGTH = Strength(per_letter=2.0, most=14.0, beams=16, candidates=10)
+# In nats. A path that is further behind the best is dropped, and so is a frame's token.
+_MARGIN, _TOKEN_MARGIN = 15.0, 10.0
 
 
 class Scorer(Protocol):
@@ -90,4 +91,5 @@ def _likeliest(scores: np.ndarray, count: int) -> list[list[tuple[int, float]]]:
     scores, count = np.nan_to_num(scores, neginf=-1e4), min(count, scores.shape[1])
     tokens = np.argpartition(-scores, count - 1)[:, :count]
     rows = zip(tokens.tolist(), np.take_along_axis(scores, tokens, 1).tolist(), strict=True)
-    return [sorted(zip(*row, strict=True), key=itemgetter(1), reverse=True) for row in rows]
+    ordered = (sorted(zip(*row, strict=True), key=itemgetter(1), reverse=True) for row in rows)
+    return [[pair for pair in row if pair[1] >= row[0][1] - _TOKEN_MARGIN] for row in ordered]

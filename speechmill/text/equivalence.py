@@ -101,7 +101,7 @@ def _add_words(found: Words, text: str, language: str | None) -> None:
     if language != "en":
         found.words.extend(normalize(text, language).split())
         return
-    words, places = english.read(text)
+    words, places = english.read(english.after_number(text) if found.words else text)
     done = 0
     for place in places:
         found.words.extend(words[done:place])

@@ -39,7 +39,7 @@ def checked_terms(given: Iterable[str], where: str) -> Terms:
     """Sorted, so that equal lists decode alike. `where` comes before a term's number."""
     terms = set()
     for number, line in enumerate(given, 1):
-        term = unicodedata.normalize("NFC", line).strip().lstrip(",;|\t")
+        term = unicodedata.normalize("NFC", line).strip().strip(",;|\t ")
         if _SEPARATOR.search(term) or len(term) > MOST_CHARS:
             raise UserError(
                 f"{where} {number}: {term[:40]!r} is not one term. Give each apart, in at most "

@@ -53,6 +53,16 @@ def test_the_probabilities_sum_to_one(tmp_path, order, most, sizes):
         assert next_token_probabilities(file, context).sum() == pytest.approx(1, abs=3e-3)
 
 
+def test_terms_and_the_language_model_both_count(tmp_path):
+    write_arpa(tmp_path / decoding.ARPA, [[3, 4, 3, 4]] * 9 + [[4, 3]], order=3)
+    frames = np.full((8, len(TOKENS)), -30.0, np.float32)
+    frames[1::2, 0], frames[::2, 3:5] = 0.0, np.log([0.45, 0.55])
+    decode, search = decoding.TextDecoder(tmp_path, TOKENS), decoding.Search(16, weight=0.8)
+    assert decode(frames, decoding.Search(), ("aa",)) == "bbbb"
+    assert decode(frames, search, ("aa",)) == decode(frames, search) == "abab"
+    assert decode(frames, search, ("abba",)) == "abba"
+
+
 def test_it_is_kneser_neys(tmp_path):
     write_arpa(tmp_path / "arpa.gz", [[3, 4], [3, 3]], order=2)
     # "b" follows one token, "a" and the end two each. Their discounts go to 6 words evenly.
@@ -150,7 +160,7 @@ def test_an_export_with_a_plain_arpa_file_decodes_as_before(tmp_path):
 
 
 @pytest.mark.slow
-def test_another_language_model_or_decoder_exports_again_and_trains_nothing(project):
+def test_another_language_model_decoder_or_list_of_terms_exports_again_and_trains_nothing(project):
     (text := project.root / "extra.txt").write_text("one or none\n")
     keys = {"model.decoder": "greedy", "features.precompute": True, "train.top_layers": 0}
     use_case(project, "ctc", **keys, **{"train.steps": 2, "train.dev_samples": 2})
@@ -161,7 +171,7 @@ def test_another_language_model_or_decoder_exports_again_and_trains_nothing(proj
 
     project.set("models.cohere.model.decoder", "language_model")
     project.set("models.cohere.model.language_model", {"text": "extra.txt", "beams": 4, "order": 3})
-    project.prepare()
+    project.prepare().set("models.cohere.terms", "extra.txt")
     text.write_text("ten or nine\n")
     shutil.rmtree(export)
     project.prepare().run_stages("train")
@@ -173,6 +183,7 @@ def test_another_language_model_or_decoder_exports_again_and_trains_nothing(proj
     assert (export / "model.safetensors").read_bytes() == weights
     assert json.loads((export / decoding.DECODING).read_text())["beams"] == 4
     assert "n | o" in ngrams_in(export / decoding.ARPA)
+    assert (export / "terms.txt").read_text() == "ten or nine\n"
 
     project.set("models.cohere.model.verbatim", True).prepare()
     assert project.job().fingerprint != first.fingerprint

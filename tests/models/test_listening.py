@@ -96,6 +96,21 @@ def test_padding_changes_no_transcript(learnt, beams):
     assert alone[:4] == learnt.transcripts
 
 
+def test_terms_change_what_is_unsure_and_leave_what_is_learnt(learnt):
+    model, clips = Recogniser(learnt.model, keeps_silence=True), learnt.clips
+
+    def texts(terms, clips, languages):
+        return [found.text for found in model.with_terms(terms).transcribe(clips, languages)]
+
+    said = (*sorted({word for text in learnt.transcripts for word in text.split()}),)
+    assert texts(("nonesuch", said[0]), clips, learnt.languages) == learnt.transcripts
+    blends = [a[: len(b)] + b[: len(a)] for a in clips for b in clips if a is not b]
+    languages = [code for code in learnt.languages for _ in clips[1:]]
+    phrase = learnt.transcripts[0]
+    without, favoured = (texts(terms, blends, languages) for terms in (("nonesuch",), (phrase,)))
+    assert favoured.count(phrase) > without.count(phrase)
+
+
 def test_the_stock_library_gives_the_same_transcripts_offline(
     case, overfitted, learnt, run, tmp_path
 ):

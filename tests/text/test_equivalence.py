@@ -1,7 +1,5 @@
 import json
-import os
 import random
-from pathlib import Path
 
 import pytest
 
@@ -29,7 +27,9 @@ def errors(reference, hypothesis, language=None, **rules):
         ("en", "call 007 123", "call double oh seven one two three"),
         ("en", "I can't, she's gone, we'd won", "i cannot she has gone we had won"),
         ("en", "don't go, the dog 's here", "dont go the dog is here"),
-        ("en", "Dr. Li's colour, um, is OK", "doctor lis color is okay"),
+        ("en", "Dr. Li's colour, um, is OK", "doctor li's color is okay"),
+        ("en", "Two CEO's re-imaged the GCP's", "two ceos reimaged the g c p's"),
+        ("en", "mm, a long-term 5 mm gap", "a long term five millimetres gap"),
         ("en", "R&D e-mail in the U.S.", "r and d email in the US"),
         ("en", "5 km on Baker St.", "five kilometres on baker street"),
         ("hi", "१५ अगस्त 1947 को", "पन्द्रह अगस्त उन्नीस सौ सैंतालिस को"),
@@ -69,6 +69,14 @@ def test_no_way_of_writing_is_an_error(language, one, other):
         ("the 2nd", "the 2", 1, 2),
         ("we'll go", "well go", 1, 2),
         ("I can't go", "I can go", 1, 3),
+        ("the customer's order", "the customers order", 1, 3),
+        ("they re-sign", "they resign", 2, 3),
+        ("a long-term plan", "a longterm plan", 2, 4),
+        ("ask Jean-Marc", "ask", 2, 3),
+        ("tell the U.S. now", "tell the us now", 1, 4),
+        ("salt & pepper", "salt pepper", 1, 3),
+        ("a 5 mm gap", "a 5 gap", 1, 4),
+        ("in the ER now", "in the now", 1, 4),
     ],
 )
 def test_wrong_words_and_numbers_are_errors(reference, hypothesis, wrong, words):
@@ -176,11 +184,8 @@ def test_casing_and_punctuation_have_rates_of_their_own():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("system", "by_whisper"), [("microsoft", 0.0965), ("espnet", 0.0916)])
-def test_earnings_calls_are_charged_no_more_than_by_whispers_normaliser(system, by_whisper):
-    if "SPEECHMILL_TEST_DATA" not in os.environ:
-        pytest.skip("needs SPEECHMILL_TEST_DATA")
-    folder = Path(os.environ["SPEECHMILL_TEST_DATA"], "earnings")
-    found = score_files(folder / "ref.tsv", folder / f"{system}.tsv")
-    # That normaliser itself charges about 300 ways of writing in 40,000 words.
-    assert by_whisper - 0.01 < found["wer"] <= by_whisper
+@pytest.mark.parametrize(("system", "wrong"), [("microsoft", 3_472), ("espnet", 3_397)])
+def test_the_errors_in_earnings_calls_stay_as_documented(real_data, system, wrong):
+    """docs/performance.md lists by kind what more Whisper's normaliser charges."""
+    found = score_files(real_data / "earnings/ref.tsv", real_data / f"earnings/{system}.tsv")
+    assert (found["errors"], found["words"]) == (wrong, 39_417)

@@ -11,7 +11,7 @@ import numpy as np
 from speechmill.runtimes.bias import START, Bias, Strength
 from speechmill.runtimes.parakeet.heads import Heads
 
-STRENGTH = Strength(per_letter=2.0, most=12.0, beams=4, candidates=32)
+STRENGTH = Strength(per_letter=2.0, most=8.0, beams=4, candidates=32)
 _Token = tuple[float, int, bytes]  # Its score, its id, and the `match` that it leads to.
 
 

@@ -10,8 +10,15 @@ from speechmill.text.normalize import normalize
 _APOSTROPHE, _JOINT, _AND, _CAPITALS = "^", "~", "+", "="
 _LETTERS = b"abcdefghijklmnopqrstuvwxyz' "
 _INSIDE = re.compile(r"['’ʼ](?<=\w.)(?=\w)| ['’](?<=\w..)(?=(?:s|re|ll|ve|m|d)\b)")
-_ACRONYM = re.compile(r"[A-Z](?<!\w.)[A-Z]{1,5}(?![\w^~])")
-_HYPHEN = re.compile(r"[-‐‑](?<=[^\W\d].)(?=[^\W\d])")
+_ACRONYM = re.compile(r"[A-Z](?<!\w.)[A-Z]{1,5}(?![\w~]|\^(?!s\b))")
+# Any other hyphen is a space. "Re-sign" is not "resign", nor is "long-term" "longterm".
+_PREFIX = re.compile(
+    r"""\b(e|non|multi|pre|post|anti|semi|mid|sub|inter|micro|bio|un|de|wi|co(?!.op\b)
+    | re(?!.(?:sign|cover|creat|form|leas|sent|serv|sort|treat|press|collect|count|pair|mark|store))
+    | to(?=.(?:day|morrow|night)) | o(?:n|ff)(?=.line) | good(?=.bye)) [-‐‑] (?=[^\W\d])""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_MILLIMETRES = re.compile(r"^\s*mm\b")
 _INITIAL = re.compile(r"\.(?<=\b[^\W\d].)(?=[^\W\d]\b)")
 
 # A word, and the ways to read it. The first replaces it unless another matches better.
@@ -46,6 +53,7 @@ _ENDINGS = {
     "s": ["is", "has"],
 }
 _OTHER_WORDS = re.compile("were|its|ill|id|(?:s?h|w)ell|(?:sh|w)ed")  # Without their apostrophe.
+_NO_INITIALS = ("us", "it", "who", "")  # "U.S." equals "US", but not "us".
 _NEVER_POSSESSIVE = re.compile("it|s?he|that|t?here|wh(?:at|o|ere|en|y)|how")
 
 
@@ -66,6 +74,11 @@ def read(text: str) -> tuple[list[str], list[int]]:
     return words, [at for at, word in enumerate(words) if word in table or not word.isalpha()]
 
 
+def after_number(text: str) -> str:
+    """There "mm" is no hesitation."""
+    return _MILLIMETRES.sub(f"mm{_CAPITALS}", text, 1) if "mm" in text else text
+
+
 def _is_simple(text: str, lower: str) -> bool:
     is_letters = text.isascii() and not lower.encode().translate(None, _LETTERS)
     return is_letters and (text == lower or text.isupper())
@@ -76,7 +89,7 @@ def _marked(text: str) -> str:
     if "'" in text or not text.isascii():
         text = _INSIDE.sub(_APOSTROPHE, text)
     if "-" in text or not text.isascii():
-        text = _HYPHEN.sub(_JOINT, text)
+        text = _PREFIX.sub(rf"\1{_JOINT}", text)
     if "." in text:
         text = _INITIAL.sub(_JOINT, text)
     if not text.islower() and not text.isupper():
@@ -90,7 +103,7 @@ def ways(word: str) -> tuple[str, ...]:
     if word in _table():
         return _table()[word]
     if word.endswith(_CAPITALS) and (letters := word.rstrip(_CAPITALS)):
-        return *ways(letters), " ".join(letters)
+        return *filter(None, ways(letters)), letters, " ".join(letters)  # "ER" is no hesitation.
     if _JOINT in word:
         parts = [ways(part) for part in word.split(_JOINT) if part]
         usual = [part[0] for part in parts]
@@ -99,17 +112,20 @@ def ways(word: str) -> tuple[str, ...]:
             for at, part in enumerate(parts[:8])
             for other in part[1:]
         )
-        joined = "".join(filter(str.isalnum, word))
-        return *(" ".join(" ".join(way).split()) for way in (usual, *others)), joined
+        apart = [" ".join(" ".join(way).split()) for way in (usual, *others)]
+        whole = ways(word.replace(_JOINT, ""))[0]
+        return (*apart,) if whole in _NO_INITIALS else (*apart, whole)
     stem, _, ending = word.rpartition(_APOSTROPHE)
-    bare = word.replace(_APOSTROPHE, "")
+    bare = word.replace(_APOSTROPHE, "").replace(_CAPITALS, "")
     if not stem or ending not in _ENDINGS or (ending == "t" and not stem.endswith("n")):
         return (bare,)
     stem = stem[:-1] if ending == "t" else stem
-    stem = " ".join(ways(stem)[:1]) if _APOSTROPHE in stem else stem
-    full = [f"{stem} {verb}".strip() for verb in _ENDINGS[ending]]
-    if ending == "s" and not _NEVER_POSSESSIVE.fullmatch(stem):
-        return bare, *full, *(f"{other}s" for other in ways(stem)[1:])
+    stems = ways(stem) if ending == "s" or _APOSTROPHE in stem else (stem,)
+    full = [f"{stems[0]} {verb}".strip() for verb in _ENDINGS[ending]]
+    if ending == "s" and not _NEVER_POSSESSIVE.fullmatch(stems[0]):
+        # A possessive is not a plural, except that "CEO's" and "p's" are written for both.
+        is_plural = stem.endswith(_CAPITALS) or len(stem) == 1
+        return *(f"{one}'s" for one in stems), *full, *[bare] * is_plural
     return (*full,) if _OTHER_WORDS.fullmatch(bare) else (*full, bare)
 
 
@@ -127,4 +143,4 @@ def _table() -> dict[str, tuple[str, ...]]:
             bare = [word.replace("'", "")]
             found = [*bare * keeps, *readings.split("/"), *bare * ("'" in word)]
             table[word.replace("'", _APOSTROPHE)] = (*dict.fromkeys(found),)
-    return table | {_AND: ("and", "", "plus")}
+    return table | {_AND: ("and", "plus")}
