@@ -24,6 +24,7 @@ from speechmill.inference.evaluate import as_test_set
 from speechmill.inference.passes import resumable
 from speechmill.params.config import load_params
 from speechmill.params.entry import EvaluateSettings
+from speechmill.params.scoring import is_asked_for
 from speechmill.text.terms import Terms
 from speechmill.text.writing.rules import Rules
 
@@ -72,12 +73,12 @@ def _test_rows(
     scratch: Path,
 ) -> Iterator[tuple[Rows, Sequence[Utterance], dict[str, Groups]]]:
     """With their references, and the slices that are asked for, the entries' own, or duration."""
-    asked = "--slice" if settings.slices else None
+    asked, required = "--slice" if settings.slices else None, is_asked_for(column)
     if source:
         rules, where = as_test_set(source), source.sources[0].path
         with open_test_rows(rules, where, Path.cwd(), scratch, settings.max_samples) as rows:
             names, cleaned = settings.slices or ("duration_s",), cleaned_folder(where, scratch)
-            references = with_spellings(rules, Path.cwd(), cleaned, rows, column)
+            references = with_spellings(rules, Path.cwd(), cleaned, rows, column, required=required)
             yield rows, references, read_slices(rules, Path.cwd(), cleaned, rows, names, asked)
         return
     with chdir(root or ROOT):
@@ -90,7 +91,7 @@ def _test_rows(
             raise UserError("The project's test split is empty. Name other audio with --on.")
         own = tuple(name for entry in params.models.values() for name in entry.evaluate.slices)
         names = settings.slices or own or ("duration_s",)
-        references = with_spellings(params.corpus, ROOT, CLEANED, rows, column, required=False)
+        references = with_spellings(params.corpus, ROOT, CLEANED, rows, column, required=required)
         yield rows, references, read_slices(params.corpus, ROOT, CLEANED, rows, names, asked)
 
 

@@ -11,6 +11,7 @@ from rapidfuzz.distance import Levenshtein
 
 from speechmill.text.equivalence import as_compared
 from speechmill.text.languages import is_unspaced
+from speechmill.text.normalize import normalize
 from speechmill.text.writing.choices import JOINER
 from speechmill.text.writing.rules import USUAL, Rules
 
@@ -111,10 +112,16 @@ def score(
     references: Sequence[str],
     hypotheses: Sequence[str],
     languages: Sequence[str],
-    rules: Rules = USUAL,
+    rules: Rules | None = USUAL,
 ) -> dict[str, Any]:
-    """Normalised `wer`, `cer`, `errors`, `words`, `utterances`; the same under `languages`."""
-    counts = count_errors(*compared(references, hypotheses, languages, rules))
+    """Normalised `wer`, `cer`, `errors`, `words`, `utterances`; the same under `languages`.
+
+    With no `rules`, by version 1 of the normaliser.
+    """
+    if rules:
+        counts = count_errors(*compared(references, hypotheses, languages, rules))
+    else:
+        counts = count_errors(*([*map(normalize, t, languages)] for t in (references, hypotheses)))
     codes = np.array(languages)
     by_language = {str(code): counts.summary(codes == code) for code in sorted(set(languages))}
     return {**counts.summary(), "languages": by_language}

@@ -20,6 +20,7 @@ from speechmill.inference.runner import Runner
 from speechmill.inference.test_sets import score_speech, without_trained
 from speechmill.modeling.judge import public_name
 from speechmill.params.entry import EvaluateSettings
+from speechmill.params.scoring import is_asked_for
 from speechmill.text.terms import Terms, joined, own_terms
 from speechmill.text.writing.rules import USUAL, Rules
 
@@ -64,7 +65,8 @@ def evaluate_source(
         else:
             cleaned = cleaned_folder(where, scratch)
             slices = read_slices(rules, Path.cwd(), cleaned, rows, settings.slices, "--slice")
-            references = with_spellings(rules, Path.cwd(), cleaned, rows, scoring.spellings)
+            column, required = scoring.spellings, is_asked_for(scoring.spellings)
+            references = with_spellings(rules, Path.cwd(), cleaned, rows, column, required=required)
             decoded = decode(runner, {MAIN_TEST_SET: rows}, scratch / "decoded")
             listed = joined(terms, own_terms(runner.folder))
             scored = ScoredSet(references, decoded[MAIN_TEST_SET], slices, scoring, listed)

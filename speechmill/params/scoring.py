@@ -9,6 +9,11 @@ from speechmill.params.yaml_files import read_yaml
 from speechmill.text.writing.rules import Rules
 
 
+def is_asked_for(spellings: str | None) -> bool:
+    """Whether an option named the column. Other audio than the project's need not have its own."""
+    return spellings != scoring_rules().spellings
+
+
 def scoring_rules(
     equivalences: Path | None = None, across_scripts: bool = False, spellings: str | None = None
 ) -> Rules:

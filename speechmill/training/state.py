@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from speechmill.modeling.recipe import Recipe
+from speechmill.text.writing.rules import VERSION
 from speechmill.training.averages import BatchNormStatistics, Ema
 from speechmill.training.model import tune_blocks
 from speechmill.training.precision import autocast, resolve_precision
@@ -30,11 +31,13 @@ class Progress:
     loss_scale: float = 1.0
     loss_scaled_at: int = 0
     evaluations: list[Evaluation] = field(default_factory=list)
+    normalizer: int = VERSION  # A run keeps the one that it began with, so that its scores compare.
 
     @classmethod
     def load(cls, saved: Mapping[str, Any]) -> "Progress":
         values = dict(saved)
         step, score = values.pop("best_step", None), values.pop("best_score", None)
+        values.setdefault("normalizer", 1 if values.get("evaluations") or score else VERSION)
         progress = cls(**values)
         if step and score and not progress.evaluations:  # The oldest checkpoints kept only these.
             metrics = {"dev/wer": score[0], "dev/loss": score[1]}

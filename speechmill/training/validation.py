@@ -11,6 +11,7 @@ import torch
 from speechmill.evaluation.dev import DevHypothesis, DevSet
 from speechmill.evaluation.recognition.loops import cut_loop
 from speechmill.evaluation.scoring import score
+from speechmill.text.writing.rules import USUAL
 from speechmill.training.model import reseed
 from speechmill.training.precision import keeping_casts
 from speechmill.training.state import State
@@ -53,19 +54,23 @@ def validate(
     return {
         "dev/loss": sum(weights.get(name, 1.0) * loss for name, loss in losses.items()),
         **{f"dev/loss/{name}": loss for name, loss in losses.items()},
-        **{f"{name}/{key}": v for name in series for key, v in _scores(series[name]).items()},
+        **{
+            f"{name}/{key}": value
+            for name in series
+            for key, value in _scores(series[name], state.progress.normalizer).items()
+        },
         "dev/unreadable": sum(share[3] for share in shares),
     }
 
 
-def _scores(hypotheses: Sequence[DevHypothesis]) -> dict[str, float]:
+def _scores(hypotheses: Sequence[DevHypothesis], normalizer: int) -> dict[str, float]:
     # As `evaluation.decoding` treats the test set's hypotheses.
     texts = [
         (h.utterance.transcript, cut_loop(" ".join(h.text.split())), h.utterance.language)
         for h in hypotheses
     ]
     references, heard, languages = zip(*texts, strict=True)
-    scores = score(references, heard, languages)
+    scores = score(references, heard, languages, USUAL if normalizer > 1 else None)
     figures = sorted({name for h in hypotheses for name in h.figures})
     return {
         "wer": scores["wer"],

@@ -1,14 +1,17 @@
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from speechmill.evaluation.dev import DevHypothesis
 from speechmill.params.training import TrainSettings
 from speechmill.training import selection
 from speechmill.training.log import Log
 from speechmill.training.ranking import evaluation_of, is_out_of_patience, ranked
 from speechmill.training.state import Progress
+from speechmill.training.validation import _scores
 from speechmill.training.world import World
 
 NAMES = ("dev/wer", "dev/cer", "dev/loss")
@@ -131,6 +134,14 @@ def test_by_default_the_last_step_is_exported_unless_it_is_clearly_worse(choose)
 def test_a_checkpoint_of_the_first_release_keeps_its_best():
     progress = Progress.load({"step": 8, "best_step": 4, "best_score": [0.5, 2.0]})
     assert progress.evaluations == [{"step": 4, "wer": 0.5, "cer": None, "loss": 2.0}]
+
+
+def test_a_paused_run_keeps_the_normaliser_of_its_earlier_dev_scores():
+    said = SimpleNamespace(transcript="two cats", language="en")
+    paused = Progress.load({"step": 8, "evaluations": [{"step": 4, "wer": 0.5}]})
+    for progress, wer in ((paused, 0.5), (Progress.load({"step": 2}), 0), (Progress(), 0)):
+        normalizer = Progress.load(asdict(progress)).normalizer
+        assert _scores([DevHypothesis(said, "2 cats")], normalizer)["wer"] == wer
 
 
 def test_only_the_present_judges_evaluations_are_ranked():

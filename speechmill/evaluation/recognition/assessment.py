@@ -26,6 +26,7 @@ from speechmill.evaluation.recognition.slices import Groups
 from speechmill.evaluation.scoring import Counts, by_errors, compared, count_errors, in_blocks
 from speechmill.text.equivalence import as_compared
 from speechmill.text.terms import Terms
+from speechmill.text.writing.accepted import as_written
 from speechmill.text.writing.rules import USUAL, Rules
 
 _RATES = ("wer", "cer")
@@ -101,7 +102,8 @@ class ScoredSet:
             names = [u.language for u, _ in block]
             raw = [u.transcript for u, _ in block], [h.text for _, h in block]
             references, texts = compared(*raw, names, self.rules)
-            for counts, pair in ((self.counts, (references, texts)), (self._raw, raw)):
+            written = [*map(as_written, raw[0])], raw[1]
+            for counts, pair in ((self.counts, (references, texts)), (self._raw, written)):
                 for key, column in vars(count_errors(*pair)).items():
                     getattr(counts, key)[here] = column
             self._formatting[here] = count_formatting(*raw)

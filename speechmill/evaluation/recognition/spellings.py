@@ -18,7 +18,7 @@ def with_spellings(
     rows: Rows,
     column: str | None,
     *,
-    required: bool = True,
+    required: bool,
 ) -> Sequence[Utterance]:
     """A row whose cell is blank keeps its transcript, which is all that training ever sees."""
     if not column:

@@ -54,25 +54,28 @@ def write_report(evaluations: Mapping[str, Path], out: Path, *, synthetic: bool 
         Path(__file__).with_name("report.html.jinja"),
         out,
         sets={
-            title: _test_set(key, alike, evaluations)
+            key + version: _test_set(key, alike, evaluations)
             for key in sets
-            for title, alike in _by_normalizer(key, asr).items()
+            for version, alike in _by_normalizer(key, asr).items()
         },
-        spoken=_test_set(MAIN_TEST_SET, tts, evaluations),
+        voices={
+            version: _test_set(MAIN_TEST_SET, alike, evaluations)
+            for version, alike in _by_normalizer(MAIN_TEST_SET, tts).items()
+        },
         waiting=[name for name in evaluations if name not in findings],
         synthetic=synthetic,
     )
 
 
 def _by_normalizer(key: str, findings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """By title. Scores of two normalisers never share a table."""
+    """By the end of a title. Scores of two normalisers never share a table."""
     groups: dict[str, dict[str, Any]] = {}
     for name, found in findings.items():
         if key in found["test_sets"]:
             groups.setdefault(normalizer_of(found["test_sets"][key]["scores"]), {})[name] = found
     if len(groups) == 1:
-        return {key: groups.popitem()[1]}
-    return {f"{key}, by normaliser {version}": group for version, group in groups.items()}
+        return {"": groups.popitem()[1]}
+    return {f", by normaliser {version}": group for version, group in groups.items()}
 
 
 def _test_set(
