@@ -145,6 +145,10 @@ def test_a_column_of_accepted_spellings_is_the_reference(root, kind):
     assert json.loads((root / "one/metrics.json").read_text())["errors"] == 1
     with pytest.raises(UserError, match='no row of the test set has a value for "okk"'):
         compare("fair", "--language", "en", "--spellings", "okk", source=source)
+    (root / "params.yaml").write_text(yaml.safe_dump(PARAMS | {"scoring": {"spellings": "ok"}}))
+    found = compare("fair", "--language", "en", source=source)[0]["fair"]
+    assert (found["errors"], found["raw"]["wer"]) == (1, 2 / 12)
+    assert compare("fair")[0]["fair"]["errors"] == 12  # Other audio need not have the column.
 
 
 def test_it_replaces_no_file_of_the_users_and_needs_one_model(root):

@@ -1,3 +1,4 @@
+import shutil
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
@@ -113,6 +114,10 @@ def test_the_report_plays_and_flags_every_faulty_sample_and_escapes_its_text(sco
     with chdir(tmp_path):
         (out := ModelPaths("voice").evaluation).mkdir(parents=True)
         write_results({"test": scored}, {"recipe": "r", "run": "x", "step": 1}, out)
+        findings = shutil.copytree(out, ModelPaths("old").evaluation) / "findings.json"
+        findings.write_text(findings.read_text().replace('"normalizer": "2",', ""))
+        write_project_report(["voice", "old"], CorpusSettings(sources=["a.tsv"]))
+        assert REPORT.read_text().count("<h2>Text to speech, by normaliser") == 2
         write_project_report(["voice"], CorpusSettings(sources=["a.tsv"]))
         page, flagged = REPORT.read_text(), sorted(f.name for f in out.glob("samples/*-*.wav"))
     assert flagged == ["0003-silent.wav", "0004-silent.wav", "0005-silent.wav", "0006-garbled.wav"]
