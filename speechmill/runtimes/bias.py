@@ -29,7 +29,10 @@ _RAW = "surrogateescape"  # A token may end within a character.
 
 
 class Strength(NamedTuple):
-    """How hard one kind of search is pushed. Bonuses are in nats."""
+    """How hard one kind of search is pushed. Bonuses are in nats.
+
+    Texts are cached, so raise the version of the `evaluate` stage with any change to one.
+    """
 
     per_letter: float
     most: float  # For one term.

@@ -10,7 +10,7 @@ import numpy as np
 
 from speechmill.runtimes.bias import START, Bias, Strength
 
-STRENGTH = Strength(per_letter=2.0, most=14.0, beams=16, candidates=10)
+STRENGTH = Strength(per_letter=1.75, most=12.0, beams=16, candidates=10)
 # In nats. A path that is further behind the best is dropped, and so is a frame's token.
 _MARGIN, _TOKEN_MARGIN = 15.0, 10.0
 

@@ -76,9 +76,7 @@ def test_the_transducers_search_finds_the_best_text_of_all_paths():
     for seed in range(20):
         heads, frames = table_heads(seed, (1, 2))
         chances = every_text(heads, frames, 3)
-        scores = {
-            ids: (np.log(p) + 3 * (ids == (0, 1))) / (len(ids) + 1) for ids, p in chances.items()
-        }
+        scores = {ids: np.log(p) + 3 * (ids == (0, 1)) for ids, p in chances.items()}
         found = search(heads, [frames], 1, NONE, bias)[0].tokens
         assert found == max(scores, key=scores.get)
         changed += found != search(heads, [frames], 64, NONE)[0].tokens

@@ -11,7 +11,7 @@ import numpy as np
 from speechmill.runtimes.bias import START, Bias, Strength
 from speechmill.runtimes.parakeet.heads import Heads
 
-STRENGTH = Strength(per_letter=2.0, most=8.0, beams=4, candidates=32)
+STRENGTH = Strength(per_letter=1.5, most=8.0, beams=4, candidates=32)
 _Token = tuple[float, int, bytes]  # Its score, its id, and the `match` that it leads to.
 
 
@@ -52,6 +52,8 @@ def search(
                     longer.score += bias.finish(longer.match)
                 found[at].append(longer)
         kept = [_best(candidates, beams) for candidates in found]
+    if bias:  # Divided by the length, a bonus would favour short texts.
+        return [beam[0] for beam in kept]
     # By the score for each token, as in NeMo, since every token lowers the sum.
     return [max(beam, key=lambda one: one.score / (len(one.tokens) + 1)) for beam in kept]
 
