@@ -20,6 +20,7 @@ import soundfile
 
 from benchmarks.converted_speed import saved_clips
 from benchmarks.measure import print_table
+from speechmill.base.progress import note
 from speechmill.evaluation.errors.listed_words import count_listed, listed_rates
 from speechmill.evaluation.scoring import compared, count_errors
 from speechmill.modeling.opening import open_model
@@ -58,12 +59,12 @@ def measure(
     setattr(model.network, method, once := EncodingOnce(getattr(model.network, method)))
     searches = {
         "None": model,
+        f"{len(terms):,}": model.with_terms(terms),
+        f"{len(many):,}": model.with_terms(many),
         # A CTC model has no beam search without a list, so it gets one that is never said.
         "None, the same search": (
             model.with_terms(("zzzz",)) if model.alphabet else replace(model, beams=_BEAMS)
         ),
-        f"{len(terms):,}": model.with_terms(terms),
-        f"{len(many):,}": model.with_terms(many),
     }
     for label, search in searches.items():
         once.saved_s, started = 0.0, time.process_time()
@@ -72,7 +73,9 @@ def measure(
         pairs = compared(texts, written, codes)
         rates = listed_rates(count_listed(*pairs, codes, terms), count_errors(*pairs).summary())
         cells = ("{errors} of {words}, {wer:.1%}".format_map(r) for r in rates["terms"].values())
-        yield [name, label, *cells, f"{seconds:.0f}", f"{once.saved_s:.0f}"]
+        row = [name, label, *cells, f"{seconds:.0f}"]
+        note(", ".join(row))
+        yield row
 
 
 def main() -> None:
@@ -86,7 +89,7 @@ def main() -> None:
         clips = [soundfile.read(file, dtype="float32")[0] for file in files]
         texts, terms = [row.transcript for row in rows], read_terms(data / "terms/librispeech.txt")
     many = long_list(terms, texts, data)
-    header = ["Model", "Terms", "Errors on listed words", "On others", "CPU seconds", "Encoding"]
+    header = ["Model", "Terms", "Errors on listed words", "On others", "CPU seconds"]
     for name in names:
         print_table(header, [*measure(name, clips, texts, terms, many)])
 

@@ -105,9 +105,12 @@ def test_terms_change_what_is_unsure_and_leave_what_is_learnt(learnt):
     assert texts(("nonesuch",), clips, learnt.languages) == learnt.transcripts
     blends = [a[: len(b)] + b[: len(a)] for a in clips for b in clips if a is not b]
     languages = [code for code in learnt.languages for _ in clips[1:]]
-    phrase = learnt.transcripts[0]
-    without, favoured = (texts(terms, blends, languages) for terms in (("nonesuch",), (phrase,)))
-    assert favoured.count(phrase) > without.count(phrase)
+    terms = (*sorted({word for text in learnt.transcripts for word in text.split()}),)
+    without, favoured = (texts(listed, blends, languages) for listed in (("nonesuch",), terms))
+    before, after = (
+        sum(w in terms for t in side for w in t.split()) for side in (without, favoured)
+    )
+    assert after > before
 
 
 def test_the_stock_library_gives_the_same_transcripts_offline(
