@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration, WhisperTokenizer
 from transformers.modeling_outputs import BaseModelOutput
 
-from speechmill.evaluation.transcriber import EncodedClips, EncodingTranscriber, Likelihood
+from speechmill.evaluation.transcriber import EncodedClips, EncodingTranscriber, Likelihood, Word
 from speechmill.modeling import exports
 from speechmill.modeling.generation import bias_for, decode_texts, generate_tokens
 from speechmill.modeling.losses import causal_mask
@@ -24,6 +24,7 @@ from speechmill.modeling.weights import load_weights
 from speechmill.recipe import require_languages
 from speechmill.text.terms import Terms
 
+from .greedy import Greedy
 from .model import FRAMES_PER_SECOND, POSITIONS_PER_SECOND, fill_window, log_mel
 from .prompt import prompts_by_language
 from .vocabulary import load_generation
@@ -39,6 +40,7 @@ def generate(
     prompts: Tensor,
     beams: int = 1,
     terms: Terms = (),
+    search: Greedy | None = None,
 ) -> list[str]:
     rows = generate_tokens(
         asr,
@@ -49,6 +51,7 @@ def generate(
         encoder_outputs=copy(encoded),  # Beam search repeats its rows in place.
         attention_mask=frames.new_ones(len(frames), 1),  # Unused, but transformers warns without.
         decoder_input_ids=prompts,
+        custom_generate=search,
     )
     return [_TIMESTAMP.sub("", text).strip() for text in decode_texts(tokenizer, rows)]
 
@@ -108,18 +111,32 @@ class WhisperTranscriber(EncodingTranscriber):
         return _Clips(self, BaseModelOutput(last_hidden_state=states), frames)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Clips(EncodedClips):
     model: WhisperTranscriber
     encoded: Any
     frames: Tensor
+    search: Greedy | None = None  # The last one, if it was greedy and on a CPU.
 
     @torch.inference_mode()
     def transcribe(self, languages: Sequence[str], beams: int = 1, terms: Terms = ()) -> list[str]:
         model, prompts = self.model, self.frames.new_tensor(self._prompts(languages))
-        return generate(
-            model._asr, model._tokenizer, self.encoded, self.frames, prompts, beams, terms
-        )
+        given = model._asr, model._tokenizer, self.encoded, self.frames
+        is_plain = beams == 1 and not terms and prompts.device.type == "cpu"
+        self.search = Greedy(forced_decoder(*given)) if is_plain else None
+        return generate(*given, prompts, beams, terms, self.search)
+
+    def word_times(self, texts: Sequence[str], languages: Sequence[str]) -> list[Sequence[Word]]:
+        if not self.search:
+            return super().word_times(texts, languages)
+        return [
+            self.search.words(at, text) or self._alone(at).word_times([text], [language])[0]
+            for at, (text, language) in enumerate(zip(texts, languages, strict=True))
+        ]
+
+    def _alone(self, at: int) -> "_Clips":
+        own = BaseModelOutput(last_hidden_state=self.encoded.last_hidden_state[at : at + 1])
+        return _Clips(self.model, own, self.frames[at : at + 1])
 
     def likelihoods(
         self, texts: Sequence[str], languages: Sequence[str], *, timed: bool = False

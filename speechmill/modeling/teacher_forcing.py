@@ -56,7 +56,7 @@ class ForcedDecoder:
             if not fits[row]:
                 found.append(Likelihood.impossible(text))
                 continue
-            spans_s = _spans(heads[row]) / self.attention.frames_per_second if timed else None
+            spans_s = token_spans(heads[row]) / self.attention.frames_per_second if timed else None
             words = words_of(text, spelt[row][1], taken, best, spans_s)
             total, end = float(taken.sum()), float(taken[-1])
             found.append(Likelihood(total, float(best.sum()), words, taken[:-1].tolist(), end))
@@ -117,7 +117,7 @@ def spell(tokenizer: Tokenizer, text: str, prefix: str = "") -> tuple[list[int],
     return encoding.ids, np.searchsorted(ends[:-1], starts, side="right")
 
 
-def _spans(heads: Tensor) -> np.ndarray:
+def token_spans(heads: Tensor) -> np.ndarray:
     """[steps, 2] in frames: the division of the clip, in order, that gathers most attention."""
     weights = heads / heads.norm(dim=1, keepdim=True).clamp(min=1e-9)
     gathered = np.pad(weights.mean(0).cpu().numpy().cumsum(1, dtype=float), ((0, 0), (1, 0)))
