@@ -2,7 +2,8 @@
 
 `python -m benchmarks.recordings openai/whisper-tiny $SPEECHMILL_TEST_DATA` joins the clips of
 `librispeech/` into recordings, in a random order and at random levels, with noise under some and
-with pauses, noise or music between them. `--peer` is the Whisper that faster-whisper runs.
+with pauses, noise or music between them. `--peer` is the Whisper that faster-whisper runs,
+which may be converted already.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from speechmill.api import load, score
 from speechmill.audio.reader import read_file
 from speechmill.conversion.convert import convert_model
 from speechmill.modeling.opening import open_model
+from speechmill.runtimes.converted import is_converted
 
 RATE = 16_000
 GAINS_DB = (0, 0, 0, -10, -20, -30)
@@ -105,6 +107,8 @@ def main() -> None:
 
         @cache
         def converted() -> Path:
+            if is_converted(Path(args.peer)):
+                return Path(args.peer)
             convert_model(open_model(args.peer), "ct2", Path(scratch, "ct2"), None, 1.0)
             return Path(scratch, "ct2")
 

@@ -104,6 +104,7 @@ class LabelSettings(Settings):
     model: str = Field(min_length=1)
     languages: tuple[str, ...] = ()  # To choose among, for recordings that name none.
     beams: int = Field(1, ge=1)
+    terms: str | None = Field(None, min_length=1)  # A file of those to favour.
     max_seconds: float = Field(15.0, ge=1)
     min_confidence: float = Field(MIN_CONFIDENCE, ge=0, le=1)
     agree_with: str | None = Field(None, min_length=1)  # A second model.

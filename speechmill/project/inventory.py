@@ -59,6 +59,8 @@ def _label_inputs(params: Params, sources: dict[str, Any]) -> dict[str, Any]:
             for number, label in labelled.items()
             for key, model in label.models().items()
         ]
+        lists = (label.terms for label in labelled.values() if label.terms)
+        inputs["terms"] = [fingerprint(read_terms(ROOT / file)) for file in lists]
     return inputs
 
 

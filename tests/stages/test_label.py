@@ -16,6 +16,7 @@ import soundfile
 from speechmill.base.errors import UserError
 from speechmill.modeling.exports import ExportInfo
 from speechmill.modeling.opening import StoredModel
+from speechmill.modeling.recogniser import Recogniser
 from speechmill.params.config import load_params
 from tests.buckets.conftest import bucket, s3  # noqa: F401
 from tests.curation.commands import contents, sentences
@@ -195,6 +196,19 @@ def test_a_second_model_must_agree(project, monkeypatch):
     assert project.left_out() == {"other": "disagreement"} and len(project.labels()) == 1
     assert project.label(agree_with="second", max_disagreement=0.3).heard() == 0
     assert len(project.labels()) == sum(second.batches) == 2
+
+
+def test_terms_reach_the_search_and_another_list_labels_again(project, monkeypatch):
+    given = []
+    monkeypatch.setattr(Recogniser, "with_terms", lambda model, terms: given.append(terms) or model)
+    project.record("talk.flac", "some words")
+    inputs = []
+    for terms, heard in (("Kochi", 1), ("Kochi\n\n", 0), ("Kollam", 1)):
+        (project.root / "terms.txt").write_text(terms)
+        assert project.label(terms="terms.txt").heard() == heard
+        inputs.append((project.root / "data/inventory/label.json").read_text())
+    assert [*filter(None, given)] == [("Kochi",), ("Kollam",)]
+    assert inputs[0] == inputs[1] != inputs[2]
 
 
 def test_folders_may_share_names_and_embedded_audio_is_copied(project):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -33,6 +34,7 @@ from speechmill.modeling.opening import open_model
 from speechmill.params.entry import EvaluateSettings, ModelSettings
 from speechmill.text.normalize import normalize
 from speechmill.text.numbers.spoken import spell_out
+from speechmill.text.terms import read_terms
 
 _SCHEMA = SCHEMA.append(pa.field("recording_id", pa.string()))
 _NO_LANGUAGE = {
@@ -59,6 +61,7 @@ def label_new_recordings(
     options = LabelOptions(asked.model, asked.languages, asked.min_confidence, longest_s)
     where, home = f"params.yaml, corpus.sources.{number}.label", CACHE / "labelling" / str(number)
     runner = _runner(asked.model, f"{where}.model", entry, asked.beams)
+    runner = replace(runner, terms=read_terms(ROOT / asked.terms if asked.terms else None))
     second = _runner(asked.agree_with, f"{where}.agree_with", entry) if asked.agree_with else None
     with (
         open_store() as store,

@@ -125,7 +125,7 @@ def whole(recording: Utterance, **about: Any) -> Label:
 
 def _fingerprint(runner: Runner) -> str:
     """Of the model alone: no entry's batch size has an archive labelled again."""
-    alone = Runner.open(str(runner.folder), runner.model.recipe)
+    alone = Runner.open(str(runner.folder), runner.model.recipe, terms=runner.terms)
     return fingerprint([STAGE_VERSIONS["label"], alone.fingerprint()])
 
 
