@@ -16,11 +16,11 @@ stages:
   label:
     cmd: python stages/label.py
     deps: [stages/label.py, data/inventory/label.json]
-    outs: [data/labels]
+    outs: [data/source-labels]
 
   clean:
     cmd: python stages/clean.py
-    deps: [stages/clean.py, data/inventory/clean.json, data/labels]
+    deps: [stages/clean.py, data/inventory/clean.json, data/source-labels]
     outs: [data/cleaned]
 
   index:

@@ -51,7 +51,7 @@ def write_sources(manifest: Path, root: Path, recordings: int | None = None) -> 
 
 def with_truth(root: Path) -> pl.DataFrame:
     """The kept labels, each with the true `text` of the clips whose middles it holds."""
-    labels = pl.read_parquet(root / "data/labels/1/manifest.parquet")
+    labels = pl.read_parquet(root / "data/source-labels/1/manifest.parquet")
     is_inside = (pl.col("middle_s") - pl.col("start_s")).is_between(0, pl.col("duration_s"))
     texts = labels.join(pl.read_parquet(root / "truth.parquet"), "audio_path").filter(is_inside)
     texts = texts.sort("middle_s").group_by("sample_id").agg(pl.col("text").str.join(" "))

@@ -13,7 +13,7 @@ from speechmill.base.record import require_current
 ROOT = Path()  # DVC runs every stage from the project's root.
 PARAMS = Path("params.yaml")
 INVENTORY = Path("data/inventory")
-LABELS = Path("data/labels")
+LABELS = Path("data/source-labels")  # DVC deletes it, and `data/labels` may be the user's own.
 CLEANED = Path("data/cleaned")
 CORPUS = Path("data/corpus")
 REPORT = Path("data/report.html")

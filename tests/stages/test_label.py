@@ -48,10 +48,10 @@ class Labelling(Project):
         return sum(self.model.batches)
 
     def labels(self):
-        return pl.read_parquet(self.root / "data/labels/1/manifest.parquet")
+        return pl.read_parquet(self.root / "data/source-labels/1/manifest.parquet")
 
     def left_out(self):
-        lines = (self.root / "data/labels/1/_rejected.jsonl").read_text().splitlines()
+        lines = (self.root / "data/source-labels/1/_rejected.jsonl").read_text().splitlines()
         return {row["sample_id"]: row["reason"] for row in map(json.loads, lines)}
 
     def corpus(self):
@@ -223,7 +223,7 @@ def test_folders_may_share_names_and_embedded_audio_is_copied(project):
         ("more words", "en"),
     ]
     assert project.root / kept["audio_path"][0] == file
-    assert kept["audio_path"][1].startswith("data/labels/1/_audio/") and not project.heard()
+    assert kept["audio_path"][1].startswith("data/source-labels/1/_audio/") and not project.heard()
 
 
 def test_recordings_in_a_bucket(project, bucket):  # noqa: F811
@@ -284,10 +284,10 @@ def test_kills_and_two_ranks_give_the_same_files(project, tmp_path):
     assert "were done before" in killed.command(*script)
     ranks.set_train(processes=2, micro_batches=2).run_stages("inventory").command(*script)
     with chdir(project.root):
-        expected = contents("data/labels")
+        expected = contents("data/source-labels")
     for other in (killed, ranks):
         with chdir(other.root):
-            assert contents("data/labels") == expected
+            assert contents("data/source-labels") == expected
 
 
 @pytest.mark.cluster

@@ -17,10 +17,10 @@ from speechmill.corpus.cleaning.decisions import ReviewDecisions, read_decisions
 from speechmill.corpus.cleaning.duplicates import Duplicates
 from speechmill.corpus.cleaning.gathering import gathered, standard_rows
 from speechmill.corpus.cleaning.restyling import IS_LABEL, restyle
+from speechmill.corpus.label_report import read_label_reports
 from speechmill.corpus.parts import Cutter
 from speechmill.corpus.reading.fields import reject
 from speechmill.corpus.reading.unread import passed_over_summary
-from speechmill.corpus.reports.labels import read_label_reports
 from speechmill.corpus.schema import CLEANED, CLEANED_WITH_WEIGHT, FORMAT_VERSION, REJECTED
 from speechmill.corpus.settings import CorpusSettings
 from speechmill.text.cleaning import INDIC, clean_transcripts

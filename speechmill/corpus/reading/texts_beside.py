@@ -28,7 +28,7 @@ class TextsBeside:
         return next((file for file, code in self.all(audio) if code in (None, language)), None)
 
     def _list(self, folder: Path) -> dict[str, list[tuple[Path, str | None]]]:
-        found = defaultdict(list)
+        found: dict[str, list[tuple[Path, str | None]]] = defaultdict(list)
         texts = filter(None, (_TEXT.fullmatch(entry.name) for entry in scan(folder)))
         for text in sorted(texts, key=lambda text: (_KINDS.index(text[2].lower()), text[0])):
             found[text[1]].append((folder / text[0], None))

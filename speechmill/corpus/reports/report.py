@@ -12,9 +12,9 @@ from speechmill.base.errors import UserError
 from speechmill.base.files import read_json, write_json
 from speechmill.corpus.cleaning import decisions, filtering
 from speechmill.corpus.cleaning.clean import EXAMPLE_CHARS, EXAMPLES
+from speechmill.corpus.label_report import describe_labels
 from speechmill.corpus.parts import read_part, read_together
 from speechmill.corpus.reports.html import write_html
-from speechmill.corpus.reports.labels import describe_labels
 from speechmill.corpus.reports.overlap import find_overlap
 from speechmill.corpus.schema import FORMAT_VERSION, SPLITS
 from speechmill.corpus.settings import CorpusSettings

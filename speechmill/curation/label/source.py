@@ -14,10 +14,10 @@ from speechmill.base.errors import UserError
 from speechmill.base.files import write_json
 from speechmill.base.paths import CACHE, LABELS, ROOT
 from speechmill.base.s3.settings import BucketError
+from speechmill.corpus.label_report import LABELS_REPORT, describe_labels
 from speechmill.corpus.opening import OpenSource, open_source
 from speechmill.corpus.parts import read_part
 from speechmill.corpus.reading.texts_beside import TextsBeside
-from speechmill.corpus.reports.labels import LABELS_REPORT, describe_labels
 from speechmill.corpus.rows import Rows
 from speechmill.corpus.settings import UNDETERMINED, CorpusSettings
 from speechmill.corpus.source import LabelSettings

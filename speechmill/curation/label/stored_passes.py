@@ -68,7 +68,7 @@ class StoredPasses:
 
     @cached_property
     def _second_model(self) -> str | None:
-        return self.second and _fingerprint(self.second)
+        return _fingerprint(self.second) if self.second else None
 
     def _fill(
         self,

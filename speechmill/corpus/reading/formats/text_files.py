@@ -45,7 +45,7 @@ def read(manifest: Manifest) -> Iterator[pl.DataFrame]:
 def _transcript(row: int, clip: str | None, texts: list[str], manifest: Manifest) -> Record:
     if clip is None:
         return unreadable(row, "bad_audio_reference", f"no audio is named like {texts[0]}")
-    if manifest.source.label and any(Path(t) == Path(clip).with_suffix(".txt") for t in texts):
+    if manifest.source.label and f"{clip.rpartition('.')[0]}.txt".lower() in map(str.lower, texts):
         return {}  # The `label` stage aligns it, and it may be too long for a row.
     if not texts:
         missing = unreadable(row, "empty_transcript", "no text file has its name")
