@@ -67,6 +67,8 @@ def export_checkpoint(
     )
     with _explaining_a_full_disk(out), atomic_output(out, folder=True) as aside:
         recipe.export(model.eval(), aside)
+        for weights in aside.rglob("*.safetensors"):  # Or only their owner could read them.
+            weights.chmod(aside.stat().st_mode & 0o666)
         del model  # Tuning loads the export.
         if dev:
             recipe.tune_export(aside, partial(_examples, dev, recipe.sample_rate))

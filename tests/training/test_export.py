@@ -61,6 +61,10 @@ def test_the_last_step_is_exported_by_default_with_the_runs_health(trained):
     assert info(trained).health == {"steps": 8, "skipped_steps": 0, "dev_loss_finite": 1}
 
 
+def test_whoever_may_read_an_export_may_read_its_weights(judge):
+    assert (judge / "model.safetensors").stat().st_mode == (judge / "config.json").stat().st_mode
+
+
 def test_the_best_step_outlives_pruning_and_a_resume_and_the_curves_go_on(project, tmp_path):
     with_extra_words(project, 5, 1, 2, 3, 4, 5, 6, 7).set_train(**BEST, schedule_steps=8)
     project.set_train(steps=4).train()
