@@ -92,7 +92,7 @@ def speak_in_parts(
     sampling = _choose_sampling(speaker, sampling, has_voice=bool(voice))
     reference = Voice(_read_voice(voice, speaker.sample_rate), voice_text) if voice else None
     check_pronunciations(pronunciations or {}, "A pronunciation")
-    paragraphs = re.split(r"\n\s*\n", text)
+    paragraphs = re.split(r"\n\s*\n", "\n".join(text.splitlines()))
     text = respell("\n\n".join(map(sayable, paragraphs)), pronunciations or {})
     front_end: FrontEnd | None = getattr(speaker, "front_end", None)
     if not front_end and known and not any(map(str.isdigit, known.characters)):

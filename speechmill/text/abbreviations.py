@@ -67,6 +67,7 @@ _INITIALS = regex.compile(r"(?<![\w.])(?:[A-Z]\.){2,}")
 
 def expand(text: str, language: str) -> str:
     entries, pattern = _entries(language)
+    text = text.replace("℃", "°C").replace("℉", "°F").replace("№", "No.")
 
     def words(found: regex.Match[str]) -> str:
         key, said = entries[(found.lastindex or 1) - 1]

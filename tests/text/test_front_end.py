@@ -29,6 +29,7 @@ def front_end():
         ("en", "I said no. So am I. Jan left {AH0}", "I said no. So am I. Jan left {AH0}"),
         ("en", "Call 555-0199.", "Call five five five, zero one nine nine."),
         ("en", "+1 (80) 21", "plus one, eight zero, two one"),
+        ("en", "№ 2 is 6 ℃", "number two is six degrees Celsius"),
         ("en", "1914-1918", "nineteen fourteen to nineteen eighteen"),
         ("en", "2024-03-01", "March first, twenty twenty four"),
         (
