@@ -42,7 +42,7 @@ _BATCHES_ON_A_CPU = 4  # At once: it decodes a small batch hardly faster than a 
 
 
 class Stopped(Exception):
-    """On every rank, between two parts."""
+    """On every rank. The parts that were finished are kept."""
 
 
 class BasePass:
@@ -57,6 +57,7 @@ class BasePass:
         key = fingerprint([_FORMAT_VERSION, job.settings.recipe, learnt, job.edits, heard])
         self._folder = CACHE / "base" / job.name / key
         self._has_run = False
+        self._is_stopping = lambda: False  # The survey is short, and the export depends on it.
 
     @staticmethod
     def is_wanted(state: State) -> bool:
@@ -74,7 +75,7 @@ class BasePass:
         restyled = [code for code in sorted(known) if self._is_restyled(code)]
         if not restyled and not (known and self._recipe.longest_segment_s):
             return None
-        whole = self._folder / "rewritten.arrow"
+        whole, self._is_stopping = self._folder / "rewritten.arrow", is_stopping
         if not self._exists(whole):
             if restyled:
                 message = (
@@ -87,8 +88,6 @@ class BasePass:
             with bar if self._world.leads else nullcontext(lambda _: None) as advance:
                 for number, (inputs, places) in enumerate(parts):
                     files.append(self._folder / f"{number}.arrow")
-                    if any(self._world.gather(is_stopping())):
-                        raise Stopped
                     if not self._exists(files[-1]):
                         self._rewrite_part(inputs, places, restyled, files[-1])
                     advance(len(places))
@@ -192,8 +191,12 @@ class BasePass:
         with self._decoding():
             for rows in merged[world.rank :: world.size]:
                 self._beat()
+                if self._is_stopping():
+                    break
                 if examples := self._data.examples(rows):
                     answers += ask(examples)
+        if any(world.gather(self._is_stopping())):
+            raise Stopped
         return [answer for share in world.gather(answers) for answer in share]
 
     @contextmanager

@@ -108,6 +108,17 @@ def test_a_run_resumes_exactly_even_if_the_base_must_listen_again(tuned, tmp_pat
     assert_identical(project.exported(), tuned.exported())
 
 
+def test_a_run_that_is_stopped_while_the_base_listens_goes_on_to_the_same_weights(tuned, tmp_path):
+    project = tuned.copy(tmp_path / "project")
+    shutil.rmtree(project.run_folder)
+    shutil.rmtree(next(project.root.rglob("survey.json")).parent)
+    project.set_train(time_limit_s=0.001).start_ranks().processes[0].join()
+    assert project.events("stopped")[-1]["step"] == 0
+    assert not any(project.root.rglob("rewritten.arrow"))
+    project.set_train(time_limit_s=None).train()
+    assert_identical(project.exported(), tuned.exported())
+
+
 def test_sharded_ranks_share_the_listening_and_mix_their_parts(tuned, tmp_path):
     project = tuned.copy(tmp_path / "project").set("models.cohere.batch.max_utterances", 2)
     project.set_train(processes=2, micro_batches=2, strategy="fsdp", steps=4).train()
