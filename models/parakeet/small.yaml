@@ -29,4 +29,4 @@ train:
   evaluate_every: 100%
   dev_samples: 100
   keep_style: true
-  base_share: 0.25
+  base_share: 0                 # It forgets little, and a share of 0.25 cost 0.8 points on dev.
