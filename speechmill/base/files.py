@@ -44,6 +44,11 @@ def atomic_output(target: Path, *, folder: bool = False) -> Iterator[Path]:
     remove(old)
 
 
+def readable_like_folder(file: Path) -> None:
+    """safetensors lets only its owner read what it writes."""
+    file.chmod(file.parent.stat().st_mode & 0o666)
+
+
 def _remove_abandoned(target: Path) -> None:
     """Frees the space that killed writers of `target` left behind."""
     for path in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):

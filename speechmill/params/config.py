@@ -94,18 +94,21 @@ def load_params(root: Path = ROOT) -> Params:
         name: resolve_entry(entry, root, f"models.{name}") for name, entry in file.models.items()
     }
     for name in file.publish.license if isinstance(file.publish.license, dict) else ():
-        if name not in models:
-            hint = did_you_mean(name, models)
-            raise UserError(f'params.yaml, publish.license: there is no model "{name}"{hint}')
+        _require_model(name, models, "params.yaml, publish.license")
     for number, label in file.corpus.sources_to_label().items():
         _check_label(label, models, root, f"params.yaml, corpus.sources.{number}.label")
     audits = read_audits(file.audit, models)
     return Params(file.corpus, models, file.publish, file.prune, audits, file.scoring)
 
 
+def _require_model(name: str, models: Collection[str], where: str) -> None:
+    if name not in models:
+        raise UserError(f'{where}: there is no model "{name}"{did_you_mean(name, models)}')
+
+
 def _check_label(label: LabelSettings, models: Collection[str], root: Path, where: str) -> None:
-    if (name := label.ranks_of) is not None and name not in models:
-        raise UserError(f'{where}.ranks_of: there is no model "{name}"{did_you_mean(name, models)}')
+    if label.ranks_of is not None:
+        _require_model(label.ranks_of, models, f"{where}.ranks_of")
     for key, model in label.models().items():
         place = (root / model).resolve()
         for paths in map(ModelPaths, models):
@@ -122,9 +125,7 @@ def load_schedule(root: Path, models: list[str]) -> ScheduleSettings:
     values = (read_yaml(root / PARAMS) or {}).get("schedule")
     schedule = parse_settings(ScheduleSettings, values, key="schedule")
     for name in schedule.models or ():
-        if name not in models:
-            hint = did_you_mean(name, models)
-            raise UserError(f'params.yaml, schedule.models: there is no model "{name}"{hint}')
+        _require_model(name, models, "params.yaml, schedule.models")
     return schedule
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from speechmill.audio.reader import AudioError, AudioReader
 from speechmill.base.errors import UserError
-from speechmill.base.files import atomic_output, read_json
+from speechmill.base.files import atomic_output, read_json, readable_like_folder
 from speechmill.batching.loader import Example
 from speechmill.corpus.store import Utterance
 from speechmill.corpus.trained import copy_record
@@ -67,8 +67,8 @@ def export_checkpoint(
     )
     with _explaining_a_full_disk(out), atomic_output(out, folder=True) as aside:
         recipe.export(model.eval(), aside)
-        for weights in aside.rglob("*.safetensors"):  # Or only their owner could read them.
-            weights.chmod(aside.stat().st_mode & 0o666)
+        for weights in aside.rglob("*.safetensors"):
+            readable_like_folder(weights)
         del model  # Tuning loads the export.
         if dev:
             recipe.tune_export(aside, partial(_examples, dev, recipe.sample_rate))

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from speechmill.base.files import sha256_file
+from speechmill.base.files import readable_like_folder, sha256_file
 from speechmill.training.strategies import local
 
 # One thread hashes about a gigabyte a second, so a large share goes into several files.
@@ -74,7 +74,7 @@ class Shard:
     def _write_file(self, file: Path, tensors: dict[str, Tensor]) -> str:
         places = {name: {"saved_offsets": self._offsets[name]} for name in tensors}
         save_file(tensors, file, {"DCP_SHARDING_INFO": json.dumps(places)})
-        file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors lets only its owner read it.
+        readable_like_folder(file)
         with file.open("rb") as written:
             os.fsync(written.fileno())
         return sha256_file(file)
