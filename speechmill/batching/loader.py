@@ -122,7 +122,8 @@ class Batches(Dataset[MicroBatch]):
             streams = np.random.default_rng(request.seed).spawn(len(examples))
             examples = list(map(self._augment, examples, streams))
         learnt = [*map(self.rewrite, examples)] if self.rewrite else examples
-        batch = self._collate(learnt or [self._silence()], np.random.default_rng(request.seed))
+        with torch.autocast("cpu", enabled=False):  # As in a worker, wherever the caller is.
+            batch = self._collate(learnt or [self._silence()], np.random.default_rng(request.seed))
         return MicroBatch(request, batch, [e.utterance for e in examples], unreadable)
 
     def _read(self, utterance: Utterance) -> np.ndarray:
