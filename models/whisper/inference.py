@@ -26,6 +26,7 @@ from speechmill.text.terms import Terms
 
 from .greedy import Greedy
 from .model import FRAMES_PER_SECOND, POSITIONS_PER_SECOND, fill_window, log_mel
+from .padding import encode_thinly
 from .prompt import prompts_by_language
 from .vocabulary import load_generation
 
@@ -100,15 +101,23 @@ class WhisperTranscriber(EncodingTranscriber):
         self.window_s: float = self._extractor.chunk_length
         self.languages = [*self._prompts]
 
-    @torch.inference_mode()
     def encode(self, waveforms: Sequence[np.ndarray]) -> "_Clips":
+        return self.encode_parts(waveforms, [False] * len(waveforms))
+
+    @torch.inference_mode()
+    def encode_parts(self, waveforms: Sequence[np.ndarray], is_part: Sequence[bool]) -> "_Clips":
         clips, device = [log_mel(self._extractor, wave) for wave in waveforms], self._asr.device
-        mel = fill_window(self._extractor, clips).to(device)
-        frames = torch.tensor([len(clip) for clip in clips], device=device)
-        # On a CPU, one clip at a time is faster, since its states stay in the cache.
-        parts = mel.transpose(1, 2).split(1 if device.type == "cpu" else len(mel))
-        states = torch.cat([self._asr.model.encoder(part).last_hidden_state for part in parts])
-        return _Clips(self, BaseModelOutput(last_hidden_state=states), frames)
+        mel = fill_window(self._extractor, clips).to(device).transpose(1, 2)
+        encoder, frames = self._asr.model.encoder, [*map(len, clips)]
+        if device.type == "cpu":  # One at a time is faster, since its states stay in the cache.
+            states = [
+                encode_thinly(encoder, one, length) if thinly else encoder(one).last_hidden_state
+                for one, length, thinly in zip(mel.split(1), frames, is_part, strict=True)
+            ]
+        else:
+            states = [encoder(mel).last_hidden_state]
+        encoded = BaseModelOutput(last_hidden_state=torch.cat(states))
+        return _Clips(self, encoded, torch.tensor(frames, device=device))
 
 
 @dataclass

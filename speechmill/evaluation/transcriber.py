@@ -16,6 +16,7 @@ class Transcriber(Protocol):
 
     - `languages`, the codes that it takes;
     - `pads_to_window`, if a short clip costs it as much as a long one;
+    - `encode_parts(waveforms, is_part)`, a quicker `encode` that is exact only for whole clips;
     - `hears_any_sound`, if it reads what a speech detector passes over, such as song or whistling;
     - `takes_terms`, if its clips' `transcribe`, or its `decode_frames`, takes `terms` to favour.
 

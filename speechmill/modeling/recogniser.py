@@ -123,9 +123,11 @@ class Recogniser:
         with self._precision():
             self.network.transcribe([np.zeros(self.sample_rate // 10, np.float32)], [language], 1)
 
-    def encode(self, waveforms: Sequence[np.ndarray]) -> EncodedClips:
+    def encode(self, waveforms: Sequence[np.ndarray], is_part: Sequence[bool] = ()) -> EncodedClips:
         """For a model that `gives_likelihoods`, and one or more clips of at most its window."""
         network: Any = self.network
+        if any(is_part) and hasattr(network, "encode_parts"):
+            return network.encode_parts(waveforms, is_part)
         if self.alphabet:
             return CtcClips(network, self.alphabet, network.log_probabilities(waveforms))
         return network.encode(waveforms)
@@ -255,7 +257,8 @@ class Recogniser:
         codes = [code or (candidates[0] if len(candidates) == 1 else "") for code in given]
         needs_times = self.detail != "text" or any(map(self._may_retry, pieces))
         needs_more = needs_times or self.terms or not all(codes)
-        clips = self.encode(waveforms) if needs_more and self.gives_likelihoods else None
+        is_part = [not piece.is_whole for piece in pieces]
+        clips = self.encode(waveforms, is_part) if needs_more and self.gives_likelihoods else None
         if not all(codes):
             if not clips:
                 raise UserError(f"{self.name} cannot tell the language. Give one.")
