@@ -20,8 +20,8 @@ batch:
   looseness: 0.1
   max_seconds: 16
 train:
-  steps: 2000
-  max_epochs: 80       # Shortens the run below about a quarter of an hour of speech.
+  steps: 3000
+  max_epochs: 80       # Shortens the run below about twenty minutes of speech.
   micro_batches: 2
   optimizer: muon
   learning_rate: 1.0e-2

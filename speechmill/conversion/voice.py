@@ -87,6 +87,7 @@ def _write_lexicon(front_end: FrontEnd, languages: Sequence[str], out: Path) -> 
     lexicon = {
         "format_version": 1,
         "symbols": front_end.symbols,
+        "rules": front_end.rules,
         "marks": {mark: found[0] for mark, found in marks.items() if found},
         "words": words,
     }

@@ -17,6 +17,7 @@ from speechmill.text.english import CMUDICT, VOWELS, Dictionary
 from speechmill.text.languages import Languages
 from speechmill.text.normalize import normalize
 from speechmill.text.spoken import PHONEMES, check_pronunciations, respell, write_out
+from speechmill.text.syllables import Rule, rewrite, sound_rules
 
 _SETTINGS, _WORDS = "front_end.json", "front_end_words.tsv.gz"
 _MARKS = {
@@ -34,7 +35,7 @@ _LONGEST_INITIALS, _RARE = 4, 20
 
 
 class FrontEnd:
-    """English becomes phonemes, and other languages lower-case characters.
+    """English becomes phonemes, Indic scripts a letter a sound, and others lower-case characters.
 
     `symbols` are those of the training texts, and an id is a place among them.
     """
@@ -42,10 +43,14 @@ class FrontEnd:
     FILES = (_SETTINGS, _WORDS)
 
     def __init__(
-        self, symbols: Sequence[str], pronunciations: Mapping[str, str], words: Path | None
+        self,
+        symbols: Sequence[str],
+        pronunciations: Mapping[str, str],
+        words: Path | None,
+        rules: Sequence[Rule],
     ) -> None:
         self.symbols, self.pronunciations, self._words = list(symbols), dict(pronunciations), words
-        self.is_sound = [symbol not in _PAUSES for symbol in symbols]
+        self.rules, self.is_sound = list(rules), [symbol not in _PAUSES for symbol in symbols]
         self._ids = {symbol: at for at, symbol in enumerate(symbols)}
         self._dictionary = Dictionary(words) if words else None
         # What training lacked is said as the nearest thing that it had.
@@ -66,21 +71,23 @@ class FrontEnd:
         phonemes: bool = True,
         pronunciations: Mapping[str, str] | None = None,
     ) -> Self:
-        """`texts` are by language. Without `phonemes`, English too is read by its characters."""
+        """`texts` are by language. Without `phonemes`, every word is read by its characters."""
         check_pronunciations(pronunciations or {}, "model.pronunciations")
         words = CMUDICT if phonemes and texts.get("en") else None
-        reader, heard = cls([], pronunciations or {}, words), Counter(" ")
+        letters = {letter for sentences in texts.values() for text in sentences for letter in text}
+        rules = sound_rules(letters) if phonemes else []
+        reader, heard = cls([], pronunciations or {}, words, rules), Counter(" ")
         for language, sentences in texts.items():
             for sentence in sentences:
                 heard.update(reader.read(sentence, language))
         # A vowel that is rare with one stress is learnt better with its usual one.
         usual = {max((vowel + s for s in "102"), key=heard.__getitem__) for vowel in VOWELS}
         rare = {vowel + s for vowel in VOWELS for s in "012" if heard[vowel + s] < _RARE} - usual
-        return cls(sorted(heard.keys() - rare), reader.pronunciations, words)
+        return cls(sorted(heard.keys() - rare), reader.pronunciations, words, rules)
 
     def save(self, folder: Path) -> None:
-        """With the dictionary itself, so that a later release cannot change what a model reads."""
-        values = {"symbols": self.symbols, "pronunciations": self.pronunciations}
+        """With its dictionary and rules, so that no later release changes what a model reads."""
+        values = {key: getattr(self, key) for key in ("symbols", "pronunciations", "rules")}
         write_json(
             folder / _SETTINGS, {"format_version": 1, "phonemes": bool(self._words), **values}
         )
@@ -93,7 +100,7 @@ class FrontEnd:
     def load(cls, folder: Path) -> Self:
         values = read_json(folder / _SETTINGS, format_version=1)
         words = folder / _WORDS if values["phonemes"] else None
-        return cls(values["symbols"], values["pronunciations"], words)
+        return cls(values["symbols"], values["pronunciations"], words, values["rules"])
 
     def encode(self, text: str, language: str) -> list[int]:
         """Leaves out the symbols that `missing` gives."""
@@ -129,7 +136,7 @@ class FrontEnd:
             plain = regex.sub(r"\p{M}", "", unicodedata.normalize("NFKD", plain))
             plain = plain.translate(_LATIN_LETTERS)
         if not dictionary or not re.fullmatch("[a-z']+", plain):
-            yield normalize(word, language)
+            yield rewrite(normalize(word, language), self.rules)
         elif plain in dictionary.words:
             yield dictionary.pronounce(plain)
         elif has_case and word.isupper() and len(word) <= _LONGEST_INITIALS:

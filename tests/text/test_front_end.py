@@ -10,7 +10,11 @@ from speechmill.text.english import Dictionary
 from speechmill.text.front_end import FrontEnd
 from speechmill.text.spoken import write_out
 
-TEXTS = {"en": ["The quick brown fox jumps over the lazy dog."], "hi": ["एक दो, तीन।"]}
+TEXTS = {
+    "en": ["The quick brown fox jumps over the lazy dog."],
+    "hi": ["एक दो, तीन।"],
+    "ml": ["ഒന്ന്"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -64,12 +68,14 @@ def test_each_indic_language_says_numbers_money_and_units_in_its_own_script(code
         ("café’s 2", "en", "K AH0 F EY1 Z _ T UW1"),
         ("an NHS", "en", "AE1 N _ EH1 N _ EY1 CH _ EH1 S"),
         ("Nguyen R2", "en", "W IH1 N _ AA1 R T UW1"),
-        ("दो cat।", "hi", "द ो _ K AE1 T ."),
-        ("അവന്\u200d", "ml", "അ വ ൻ"),
+        ("दो cat।", "hi", "द ओ _ K AE1 T ."),
+        ("न कमल नमस्ते", "hi", "न अ _ क अ म अ ल _ न अ म अ स त ए"),
+        ("ज़रा", "hi", "ज ़ अ र आ"),
+        ("അവന്\u200d അത് പൊന്നു", "ml", "അ വ അ ൻ _ അ ത ് _ പ ഒ ന ന ഉ"),
         ("Ça", "fr", "ç a"),
     ],
 )
-def test_english_is_read_as_phonemes_and_the_rest_as_characters(front_end, text, language, symbols):
+def test_english_and_indic_words_are_read_by_sound(front_end, text, language, symbols):
     assert " ".join(s.replace(" ", "_") for s in front_end.read(text, language)) == symbols
 
 
