@@ -24,7 +24,7 @@ from speechmill.text.terms import Terms
 # Ends a repetition loop. Spelt in bytes, fast Indic speech comes to about 45 tokens a second.
 _MOST_TOKENS_PER_SECOND = 50
 _SPARE_TOKENS = 8
-STRENGTH = Strength(per_letter=1.5, most=8.0, beams=4, candidates=64)
+STRENGTH = Strength(per_letter=1.5, most=5.0, beams=4, candidates=64)
 _END_MARGIN = 1.0  # In nats, behind the likeliest token.
 
 

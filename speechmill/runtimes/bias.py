@@ -22,6 +22,9 @@ from speechmill.text.terms import Terms
 
 START, END = b" ", b" \n"  # The first state, and the text of a token that ends a transcript.
 _SHORT_LIST, _DILUTION = 100, 1.5  # A longer list loses so many nats for each factor of e.
+_LONG_LIST = (
+    500  # Past this, the most that a term can earn falls too, as its share of the list does.
+)
 _SILENT = regex.compile(r"\p{Cf}")
 _BREAK = regex.compile(r"[\s\p{P}\p{Cc}|▁]+")
 _CONTROL, _BYTE = re.compile(r"<[^<>]+>"), re.compile(r"<0x(..)>")
@@ -91,12 +94,13 @@ def _trie(keys: Sequence[bytes], strength: Strength) -> dict[bytes, _Node]:
     """By prefix. Each is weighed by the share of the terms that start with it."""
     counts = Counter(key[:end] for key in keys for end in range(1, len(key) + 1))
     nodes, whole = {b"": _Node(), START: _Node()}, {*keys}
+    most = strength.most - math.log(max(len(keys) / _LONG_LIST, 1))
     for prefix, count in counts.items():  # Each follows its parent.
         letters = len(prefix.decode(errors="ignore").replace(" ", ""))
         _, earned, resume = nodes[prefix[:-1]]
         rarity = math.log(len(keys) / (1 if prefix in whole else count) / _SHORT_LIST)
         bonus = strength.per_letter * letters - _DILUTION * max(rarity, 0.0)
-        bonus = max(min(bonus, strength.most), earned) if letters else 0.0
+        bonus = max(min(bonus, most), earned) if letters else 0.0
         if prefix in whole:  # The space after a term is also the one before the next.
             earned, resume = bonus, len(prefix.removesuffix(b" "))
         nodes[prefix] = _Node(bonus, earned, resume)
