@@ -12,16 +12,17 @@ batch:
   looseness: 0.2
   mix_lengths: true
 train:
-  epochs: 1
+  epochs: 2
   micro_batches: 2
-  learning_rate: 3.0e-5
+  learning_rate: 2.0e-5
   warmup_ratio: 0.05
   schedule: linear
   betas: [0.9, 0.98]
   eps: 1.0e-6
   groups:
     front_end: {frozen: true}
-    encoder: {learning_rate: 8.0e-5}
+    # The lowest layers would fit the corpus's microphones, which is most of what it forgets.
+    encoder: {learning_rate: 4.0e-4, layer_decay: 0.35}
   precision: auto
   export: best
   evaluate_every: 100%
