@@ -72,7 +72,7 @@ def first_model(run, real_data, tmp_path_factory):
     """After the first tutorial on two speakers: 20 test clips, 10 dev clips and 200 to train on."""
     folder = tmp_path_factory.mktemp("tutorials")
     download(real_data, folder, r"(george|jackson)_(0|1\d)\.|george_5\.")
-    changes = {DOWNLOAD: "true", "{steps: 80}": "{steps: 16}"}
+    changes = {DOWNLOAD: "true", "{steps: 80}": "{steps: 24}"}
     return folder, type_through(run, "first-model.md", folder, changes)
 
 
@@ -90,7 +90,7 @@ def test_the_first_tutorial_ends_with_a_better_model_in_use(first_model):
 
 def test_the_voice_tutorial_publishes_a_model_that_speaks(run, first_model):
     folder, _ = first_model
-    changes = {"{steps: 80}": "{steps: 16}", "{steps: 600}": "{steps: 20}"}
+    changes = {"{steps: 80}": "{steps: 24}", "{steps: 600}": "{steps: 20}"}
     printed = type_through(run, "voice.md", folder, changes)
     ran = set(re.findall(r"Running stage '(\S+)'", printed))
     assert "train@voice" in ran and not {"index", "train@mine", "evaluate@mine"} & ran
