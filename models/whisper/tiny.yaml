@@ -29,4 +29,4 @@ train:
   checkpoint_every: 25%
   dev_samples: 100     # Each is decoded at the whole window, which is slow.
   keep_style: true
-  base_share: 0.25
+  base_share: 0.4

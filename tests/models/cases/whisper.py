@@ -7,7 +7,7 @@ def entry(folder):
     model = shape | {"window": "longest", "join_share": 0, "timestamp_share": 0}
     batch = {"max_seconds": 4, "max_utterances": 4, "looseness": 0.03, "mix_lengths": False}
     groups = {"front_end": {"frozen": False}, "encoder": {"learning_rate": None, "layer_decay": 1}}
-    train = {"warmup_ratio": 0.1, "groups": groups}
+    train = {"warmup_ratio": 0.1, "groups": groups, "base_share": 0.25}
     train |= {"precision": "fp32", "export": "last", "evaluate_every": 500}
     return {"recipe": "whisper", "pretrained": None, "model": model, "batch": batch, "train": train}
 
