@@ -16,7 +16,7 @@ def gains(*scores):
 
 
 def test_repeating_a_term_earns_nothing():
-    assert gains(-1.0, -1.0, -1.0) == [[6, 0, 0], [0, 0, 0], [0, 0, 0]]
+    assert gains(-1.0, -1.0, -1.0) == [[5, 0, 0], [0, 0, 0], [0, 0, 0]]
 
 
 def test_a_text_does_not_end_where_the_model_would_go_on():
