@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from speechmill.text.languages import Languages
 from .codec import Codec, HiggsCodec, codec_in
 from .options import Options
 from .pace import Pace
-from .sequences import LANGUAGE_IDS, language_id
+from .sequences import LANGUAGE_IDS, Prefix, language_id
 from .upstream import (
     LANG_IDS,
     GenerationTask,
@@ -47,6 +48,7 @@ class OmniSpeaker:
     language_ids: Mapping[str, str] = field(default_factory=LANGUAGE_IDS.copy)
     voices: Voices | None = None  # Without them, it goes on from a prompt as upstream does.
     sampling: Sampling = field(default_factory=Sampling)
+    spread_text: bool = False
 
     @property
     def speakers(self) -> list[str]:
@@ -89,8 +91,18 @@ class OmniSpeaker:
         # Only the released model has learnt the token that asks it to clean a noisy voice.
         config = OmniVoiceGenerationConfig(sampling.steps, sampling.guidance, denoise=not self.pace)
         # `generate` would need Higgs, and turns even silence up to half of full scale.
-        (tokens,) = self.model._generate_iterative(task, config)
+        place = partial(self._place_text, frames=task.target_lens[0])
+        with self.model.register_forward_pre_hook(place, with_kwargs=True):
+            (tokens,) = self.model._generate_iterative(task, config)
         return self.codec.decode(tokens.T)
+
+    def _place_text(self, model: Any, _: Any, inputs: dict[str, Any], frames: int) -> None:
+        """The package passes no positions. Its second row is for guidance, and has no text."""
+        if self.spread_text:
+            ids = inputs["input_ids"][0, 0].cpu().numpy()
+            spread = Prefix(model.text_tokenizer.backend_tokenizer).spread(ids, frames)
+            positions = np.stack([spread, np.arange(len(ids))])
+            inputs["position_ids"] = torch.from_numpy(positions).to(model.device)
 
     def _seconds(self, text: str, language: str, voice: Voice | None) -> float:
         said, seconds = (
@@ -131,10 +143,13 @@ def open_export(folder: Path, device: torch.device) -> OmniSpeaker:
         languages = TextCoverage.load(folder).languages
         limits = read_json(folder / LIMITS, format_version=1)
         max_seconds, ids = limits["max_seconds"], limits.get("language_ids", _FIRST_LANGUAGE_IDS)
-        sampling = Sampling(**limits.get("sampling", {}))
+        sampling, spread = Sampling(**limits.get("sampling", {})), limits.get("spread_text", False)
     else:
         languages = [known.code for known in Languages() if language_id(known.code) in LANG_IDS]
         max_seconds, ids, sampling = Options().max_seconds, LANGUAGE_IDS, Sampling()
+        spread = False
     model = attach_tokenizer(model, folder).to(device).eval()
     pace, voices, rate = Pace.load(folder), Voices.load(folder), codec.shape.sample_rate
-    return OmniSpeaker(model, codec, pace, languages, max_seconds, rate, ids, voices, sampling)
+    return OmniSpeaker(
+        model, codec, pace, languages, max_seconds, rate, ids, voices, sampling, spread
+    )

@@ -35,6 +35,8 @@ class Options(Settings):
     # A prompt is this many frames of another clip of the speaker's, with no text. With 0 it is
     # upstream's, which prompt_ratio and unprompted describe.
     voice_frames: int = added(0, ge=0, le=500)
+    # The text's tokens take the positions of the frames at which they are said, at an even pace.
+    spread_text: bool = added(False)
     mask_ratio: tuple[Share, Share] = (0.0, 1.0)
 
     # By default, Qwen3-0.6B's.

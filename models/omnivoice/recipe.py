@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -206,9 +207,8 @@ class Omni(TextToSpeech):
         if not voice.text_tokenizer:
             attach_tokenizer(voice, self._folder)
         pace, longest_s = Pace.load(self._folder), self._options.max_seconds
-        return OmniSpeaker(
-            voice, self._codec, pace, languages, longest_s, self.sample_rate, voices=self._voices
-        )
+        speaker = OmniSpeaker(voice, self._codec, pace, languages, longest_s, self.sample_rate)
+        return replace(speaker, voices=self._voices, spread_text=self._options.spread_text)
 
     def export(self, model: Any, out: Path) -> None:
         model.voice.save_pretrained(out)
@@ -219,6 +219,7 @@ class Omni(TextToSpeech):
             if known:
                 known.save(out)
         limits = {"max_seconds": self._options.max_seconds, "language_ids": LANGUAGE_IDS}
+        limits["spread_text"] = self._options.spread_text
         scored = self.settings.evaluate
         sampling = {"steps": scored.steps, "guidance": scored.guidance}
         write_json(out / LIMITS, {"format_version": 1, **limits, "sampling": sampling})

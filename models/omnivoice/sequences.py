@@ -29,6 +29,7 @@ class Row(NamedTuple):
     tokens: np.ndarray  # [length, codebooks]; a text token fills its whole line.
     labels: np.ndarray  # The same.
     is_audio: np.ndarray  # [length]
+    positions: np.ndarray  # [length]
 
 
 class Prefix:
@@ -47,6 +48,19 @@ class Prefix:
             ids += [start, *self._tokenizer.encode(part, add_special_tokens=False).ids, end]
         return ids
 
+    def spread(self, ids: np.ndarray, frames: int) -> np.ndarray:
+        """The positions of a row that ends in so many `frames` to say.
+
+        Its text, with the marks around it, is laid evenly over them. Attention then finds a frame's
+        text nearby, which a small model otherwise cannot learn for a whole sentence.
+        """
+        positions = np.arange(len(ids))
+        if len(ids) > frames:
+            start, end = (ids.tolist().index(mark) for mark in self._around[-1])
+            spread = np.linspace(len(ids) - frames, len(ids) - 1, end + 1 - start)
+            positions[start : end + 1] = spread.round()
+        return positions
+
 
 def draw_row(
     audio: np.ndarray,
@@ -62,7 +76,7 @@ def draw_row(
 
     With `options.voice_frames` the prompt is `voice`, and otherwise the start of the audio.
     """
-    given, prompt = [], 0
+    given, prompt, frames = [], 0, len(audio)
     if rng.random() >= options.condition_dropout:
         given = prefix.ids(language if rng.random() < options.language_shown else None, text)
         if prompt := options.voice_frames:
@@ -73,10 +87,12 @@ def draw_row(
     masked = rng.random(audio.shape) < rng.uniform(*options.mask_ratio)
     masked[:prompt] = False
     words = np.broadcast_to(np.array(given, np.int64)[:, None], (len(given), audio.shape[1]))
+    tokens = np.concatenate([words, np.where(masked, mask_id, audio)])
     return Row(
-        np.concatenate([words, np.where(masked, mask_id, audio)]),
+        tokens,
         np.concatenate([np.full_like(words, NO_LABEL), np.where(masked, audio, NO_LABEL)]),
-        np.arange(len(given) + len(audio)) >= len(given),
+        np.arange(len(tokens)) >= len(given),
+        prefix.spread(tokens[:, 0], frames) if options.spread_text else np.arange(len(tokens)),
     )
 
 
@@ -89,12 +105,12 @@ def lay_out(rows: Sequence[Row], *, packed: bool, multiple: int = 1) -> dict[str
         "tokens": np.zeros((*shape, codebooks), np.int64),
         "labels": np.full((*shape, codebooks), NO_LABEL),
         "is_audio": np.zeros(shape, bool),
-        "documents": np.full(shape, -1),
         "positions": np.zeros(shape, np.int64),
+        "documents": np.full(shape, -1),
     }
     for number, (row, start) in enumerate(zip(rows, np.cumsum([0, *lengths]), strict=False)):
         size = len(row.tokens)
         place = (0, slice(start, start + size)) if packed else (number, slice(size))
-        for array, values in zip(arrays.values(), (*row, number, np.arange(size)), strict=True):
+        for array, values in zip(arrays.values(), (*row, number), strict=True):
             array[place] = values
     return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -14,6 +14,7 @@ model:
   mask_ratio: [0.5, 1]
   language_shown: 1
   voice_frames: 8
+  spread_text: true
 tokenizer:
   vocab_size: 512
 features:

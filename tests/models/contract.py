@@ -108,7 +108,8 @@ class Contract:
             for file in (project.root / "models" / recipe).glob("*.py"):
                 file.write_bytes(rewrite_imports(file.read_bytes()))
             entry = yaml.safe_load((project.root / "params.yaml").read_text())["models"]["cohere"]
-            for key in ("voice_frames", "join_share", "timestamp_share"):  # That release had none.
+            # That release had none of these.
+            for key in ("voice_frames", "spread_text", "join_share", "timestamp_share"):
                 entry.get("model", {}).pop(key, None)
             project.set("models.cohere", entry).prepare()
         project.set_train(dropout=0.0).train()  # Its masks depend on the kind of CPU.

@@ -43,7 +43,8 @@ with open("audio.pickle", "wb") as out:
 
 
 def use(project, **keys):
-    keys = {"model.voice_frames": 0} | keys  # Upstream's layout, to compare with its package.
+    # Upstream's layout, to compare with its package.
+    keys = {"model.voice_frames": 0, "model.spread_text": False} | keys
     return use_speaking_case(project, "omnivoice", "demo", **keys)  # No test here asks the judge.
 
 
@@ -66,6 +67,7 @@ def mean_loss(recipe, model, batch):
 def opened(prepared, tmp_path_factory):
     project = use(prepared.copy(tmp_path_factory.mktemp("omnivoice") / "project")).prepare()
     recipe, examples = open_recipe(project)
+    torch.manual_seed(0)
     model = recipe.build().eval()
     for matrix in (p for p in model.parameters() if p.ndim == 2):
         torch.nn.init.normal_(matrix, std=0.3)  # So that what a token attends to matters.
@@ -105,7 +107,7 @@ def test_packed_and_padded_batches_give_the_packages_own_loss_and_gradient(opene
     packed, padded = (collate(changed(recipe, "batch", pack=p), examples) for p in (True, False))
     assert (len(packed.tensors["tokens"]), len(padded.tensors["tokens"])) == (1, 5)
     stock = OmniVoice.from_pretrained(str(project.root / "data/models/cohere"), train=True)
-    tokens, labels, is_audio, documents, _ = padded.tensors.values()
+    tokens, labels, is_audio, _, documents = padded.tensors.values()
     mask = (documents >= 0)[:, None, None].expand(-1, 1, documents.shape[1], -1)
     expected = stock(tokens.mT, is_audio, labels.mT, mask).loss
     (wanted,) = torch.autograd.grad(expected, stock.audio_embeddings.weight)
@@ -115,7 +117,9 @@ def test_packed_and_padded_batches_give_the_packages_own_loss_and_gradient(opene
         (gradient,) = torch.autograd.grad(loss, model.voice.audio_embeddings.weight)
         assert gradient.allclose(wanted, atol=1e-6)
     leaky = replace(packed, tensors=packed.tensors | {"documents": packed.tensors["documents"] * 0})
-    assert mean_loss(recipe, model, leaky).item() != pytest.approx(expected.item(), rel=1e-3)
+    loss = mean_loss(recipe, model, leaky)  # Its errors can cancel, unlike its gradient's.
+    (gradient,) = torch.autograd.grad(loss, model.voice.audio_embeddings.weight)
+    assert (gradient - wanted).norm() > 0.1 * wanted.norm()
 
 
 def test_flex_attention_gives_the_dense_masks_loss(opened, monkeypatch):
@@ -279,6 +283,26 @@ def test_the_tiny_preset_speaks_after_a_voice_as_it_trains(opened, project):
     assert (trained["labels"][0, : prompt.stop] == -100).all()
     slow, fast = (say(speaker, text, language, Sampling(1, speed=n), 0) for n in (1, 2))
     assert len(fast) == pytest.approx(len(slow) / 2, abs=640)
+
+
+@pytest.mark.parametrize("voice_frames", [0, 8])
+def test_spread_text_lies_over_its_frames_in_training_and_in_the_export(project, voice_frames):
+    keys = {"model.voice_frames": voice_frames, "model.spread_text": True}
+    recipe, (example, *_) = open_recipe(use(project, **keys).prepare())
+    export_in_process(project, recipe, recipe.build())
+    speaker, seen, utterance = open_export(project), [], example.utterance
+    speaker.model.llm.register_forward_pre_hook(
+        lambda _, __, given: seen.append(given["position_ids"]), with_kwargs=True
+    )
+    said = say(speaker, utterance.transcript, utterance.language, Sampling(1), 0)
+    frames, ((spoken, without_text),) = len(said) // recipe._codec.shape.hop, seen
+    as_long = replace(example, audio=np.zeros((frames, 2), np.int64))
+    trained = collate(changed(recipe, "model", condition_dropout=0), [as_long]).tensors
+    assert trained["positions"][0].equal(spoken)
+    assert without_text.tolist() == [*range(len(spoken))]
+    text = spoken[spoken != without_text].tolist()
+    assert len(text) == len(recipe._tokenizer.encode(utterance.transcript).ids) + 2
+    assert text == sorted(text) and [text[0], text[-1]] == spoken[[-frames, -1]].tolist()
 
 
 def test_a_training_prompt_is_from_another_clip_of_the_same_speaker(opened):
