@@ -85,7 +85,7 @@ def test_the_first_tutorial_ends_with_a_better_model_in_use(first_model):
     assert "openai/whisper-tiny" in (folder / "digits/data/report.html").read_text("utf-8")
     lines = printed.splitlines()
     assert without_figures(quoted("first-model.md")) <= without_figures(lines)
-    assert {"../fsdd/recordings/7_jackson_0.wav\tseven", "['seven', 'one']"} <= set(lines)
+    assert {"../fsdd/recordings/7_jackson_0.wav\tseven", "['seven', 'zero']"} <= set(lines)
 
 
 def test_the_voice_tutorial_publishes_a_model_that_speaks(run, first_model):
