@@ -8,8 +8,8 @@ model:
   head_width: 32
   feed_forward: 256
   # In so few steps it learns to follow the text only if the sequences are short, and the audio
-  # around a masked token gives little away.
-  fitted_codec: {frame_rate: 25}
+  # around a masked token gives little away. At 25 frames a second, the codec blurs words.
+  fitted_codec: {frame_rate: 32}
   codebook_weights: [8, 3, 1, 1]
   mask_ratio: [0.5, 1]
   language_shown: 1
@@ -21,7 +21,7 @@ features:
   precompute: true
 batch:
   pack: true
-  max_tokens: 448
+  max_tokens: 512
 train:
   steps: 1500
   micro_batches: 2
@@ -31,7 +31,8 @@ train:
   betas: [0.9, 0.98]
   ema_decay: 0.99
 evaluate:
-  steps: 16
+  steps: 8
+  guidance: 1
   dev_prompts: 32
   max_samples: 200
   withhold_text: true
